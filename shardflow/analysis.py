@@ -1,0 +1,57 @@
+"""The pipeline: trace, lower, partition, join."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from shardflow import progress
+from shardflow.capture.tracing import capture
+from shardflow.compiler.process import start_compiler
+from shardflow.errors import ShardflowError
+from shardflow.join.assemble import join
+from shardflow.join.evidence import Boundary
+from shardflow.program import Program, replaced
+from shardflow.report import Report
+
+
+def analyze(
+    fn: Callable[..., Any] | Program,
+    /,
+    *args: Any,
+    mesh: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **jit_options: Any,
+) -> Report:
+    """Work out how `fn(*args)` is sharded on `mesh` and what it communicates, without running it.
+
+    Args:
+        fn: A plain or jitted function, or a `Program`.
+        *args: Pytrees of arrays, NumPy arrays, `jax.ShapeDtypeStruct`s and scalars. Only their types are read.
+        mesh: A `Mesh`, an `AbstractMesh` or a dict such as `{"data": 64, "model": 8}`. It needs no devices. By
+            default it is the arguments' mesh, or else the one in force.
+        kwargs: Keyword arguments for `fn`.
+        **jit_options: `in_shardings` and `out_shardings` (shardings or bare `PartitionSpec`s), `static_argnums`,
+            `static_argnames`, `donate_argnums` and `donate_argnames`, as for `jax.jit`.
+
+    Raises:
+        ShardflowError: The program could not be analysed.
+    """
+    if not isinstance(fn, Program):
+        program = Program(fn, *args, mesh=mesh, kwargs=kwargs, **jit_options)
+    elif args or kwargs or jit_options:
+        raise ShardflowError("A Program has its own arguments and options. Only `mesh` can be given with it.")
+    else:
+        program = fn if mesh is None else replaced(fn, mesh=mesh)
+
+    with start_compiler() as compiler:
+        captured = capture(program)
+        lowered = captured.lowered
+        progress.stage(f"Partitioning for {lowered.job.devices:,} devices")
+        partitioned = compiler.partition(lowered.job) if lowered.job.devices > 1 else None
+
+    progress.stage("Reading the partitioned program")
+    found = join(captured.outline, captured.mesh, Boundary(lowered.parameters, lowered.first_result), partitioned)
+    return Report(jax=jax.__version__, platform="cpu", findings=(), **found)

@@ -1,0 +1,133 @@
+"""Every private JAX name that tracing relies on, behind functions that read alike on each supported version."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax._src import core, mesh as mesh_lib, source_info_util
+from jax._src.sharding_impls import UnspecifiedValue
+from jax.sharding import AbstractMesh, Mesh
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def ambient_mesh() -> Mesh | AbstractMesh | None:
+    """The mesh of `jax.set_mesh`, of `with mesh:` or of `jax.sharding.use_abstract_mesh`."""
+    found = (mesh_lib.get_concrete_mesh(), mesh_lib.thread_resources.env.physical_mesh, mesh_lib.get_abstract_mesh())
+    return next((mesh for mesh in found if mesh is not None and not mesh.empty), None)
+
+
+@contextlib.contextmanager
+def posing_as(stand_in: Mesh, abstract: AbstractMesh) -> Iterator[None]:
+    """Make `abstract` the abstract mesh of `stand_in`.
+
+    A concrete mesh's abstract mesh names its kind of device, and `shard_map` rejects one that differs even in that.
+    """
+    cache = vars(stand_in)
+    previous, cache["abstract_mesh"] = stand_in.abstract_mesh, abstract
+    try:
+        yield
+    finally:
+        cache["abstract_mesh"] = previous
+
+
+@contextlib.contextmanager
+def legacy_mesh_hidden() -> Iterator[None]:
+    """Leave any `with mesh:` for a while."""
+    resources = mesh_lib.thread_resources
+    if resources.env.physical_mesh.empty:
+        yield
+        return
+    with mesh_lib.EMPTY_ENV.physical_mesh:
+        yield
+
+
+def declared_sharding(struct: Any) -> Any:
+    """The sharding of an array or a ShapeDtypeStruct. A bare PartitionSpec is returned as it was written."""
+    if isinstance(struct, jax.ShapeDtypeStruct):
+        return getattr(struct, "_sharding", None) or struct.sharding
+    return getattr(struct, "sharding", None)
+
+
+def unwrap_jit(fn: Any) -> tuple[Any, dict[str, Any]]:
+    """The function inside a `jax.jit` and the options that it was given, or `fn` and no options."""
+    # `functools.wraps` copies these attributes to a wrapper, which must not be skipped.
+    if type(fn) is not _JITTED:
+        return fn, {}
+    info = fn._jit_info
+    options = {
+        name: getattr(info, name)
+        for name in ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", "keep_unused")
+        if getattr(info, name)
+    }
+    for side in ("in_shardings", "out_shardings"):
+        leaves = getattr(info, f"{side}_leaves")
+        if not all(map(is_unspecified, leaves)):
+            options[side] = getattr(info, f"{side}_treedef").unflatten(leaves)
+    return fn._fun, options
+
+
+_JITTED = type(jax.jit(lambda: None))
+
+
+def is_unspecified(sharding: Any) -> bool:
+    return isinstance(sharding, UnspecifiedValue)
+
+
+def stored_aval(aval: Any) -> Any:
+    return core.physical_aval(aval)
+
+
+def name_stack_parts(eqn: Any) -> tuple[list[str], list[str]]:
+    """The scopes, and the transformations, that an equation was traced under."""
+    stack = eqn.source_info.name_stack.stack
+    scopes = [each.name for each in stack if isinstance(each, source_info_util.Scope)]
+    return scopes, [each.name for each in stack if isinstance(each, source_info_util.Transform)]
+
+
+def tagged(eqn: Any, tag: str, params: dict[str, Any]) -> Any:
+    """A copy of `eqn` whose instructions will carry `tag`. It has no traceback, which makes lowering much quicker."""
+    info = source_info_util.SourceInfo(None, source_info_util.NameStack().extend(tag))
+    return eqn.replace(params=params, source_info=info)
+
+
+class TracedProgram:
+    """A `jax.stages.Traced`, with the jaxpr that is worth reporting and a way to lower another in its place."""
+
+    def __init__(self, traced: Any) -> None:
+        self.traced = traced
+        # JAX 0.12 lowers an unreduced value to one of another shape, inside a `shard_map` that the user never wrote.
+        self._level = traced if traced.jaxpr.is_high and _only_arrays_at_ends(traced.jaxpr) else traced.lojax
+        if self._level is traced and not _has_unreduced(traced.jaxpr):
+            self._level = traced.lojax
+        self.jaxpr = self._level.jaxpr
+        params = self._level._params
+        self.name: str = params["name"]
+        self.donated: tuple[bool, ...] = params["donated_invars"]
+        self.out_shardings: tuple[Any, ...] = params["out_shardings"]
+        self.in_shardings = tuple(
+            argument.sharding if is_unspecified(given) and getattr(argument, "committed", False) else given
+            for given, argument in zip(params["in_shardings"], self._level._meta_tys_flat, strict=True)
+        )
+
+    def substitute(self, jaxpr: Any) -> None:
+        self._level._params = dict(self._level._params, jaxpr=jaxpr)
+        if self._level is self.traced:
+            self.traced._lojax = None
+
+
+def _only_arrays_at_ends(jaxpr: Any) -> bool:
+    return all(isinstance(aval, core.ShapedArray) for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
+
+
+def _has_unreduced(jaxpr: Any) -> bool:
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    variables = (*jaxpr.invars, *(var for eqn in jaxpr.eqns for var in eqn.outvars))
+    return any(isinstance(var.aval, core.ShapedArray) and var.aval.sharding.spec.unreduced for var in variables) or any(
+        map(_has_unreduced, core.subjaxprs(jaxpr))
+    )

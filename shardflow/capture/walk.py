@@ -1,0 +1,136 @@
+"""One pass over a jaxpr at every depth: it lists the equations, and makes a copy in which each has a tag."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Literal
+from jax.sharding import NamedSharding
+
+from shardflow.capture import bodies
+from shardflow.capture.frames import Stacks
+from shardflow.capture.internals import TracedProgram, name_stack_parts, tagged
+from shardflow.capture.specs import VarMaker, request_of
+from shardflow.dims.lookup import rule_of
+from shardflow.dims.table import Op
+from shardflow.hlo.module import TAG
+from shardflow.model.mesh import Axes, Mesh
+from shardflow.model.values import Frame, Phase
+from shardflow.outline import End, Outline, Step, Var
+from shardflow.sources import Sources
+
+_REQUEST_PARAMS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
+
+
+def outline_of(program: TracedProgram, mesh: Mesh, definition: Frame, sources: Sources) -> tuple[Outline, Any]:
+    """The program's outline, and its tagged jaxpr."""
+    walker = Walker(Outline(program.name, definition), mesh, sources)
+    outline, jaxpr = walker.outline, program.jaxpr
+    inputs = [walker.var(aval, ()) for aval in jaxpr.in_avals]
+    tagged_jaxpr, outputs = walker.walk(jaxpr, inputs, None, ())
+
+    info = jaxpr.jaxpr.debug_info
+    for ends, variables, paths, fallback, shardings in (
+        (outline.inputs, inputs, info.arg_names, "args", program.in_shardings),
+        (outline.outputs, outputs, info.result_paths, "result", program.out_shardings),
+    ):
+        named = isinstance(paths, tuple) and len(paths) == len(variables)
+        for index, (var, sharding) in enumerate(zip(variables, shardings, strict=True)):
+            path = named and paths[index]
+            request = request_of(sharding, len(var.shape), mesh)
+            ends.append(End(var, path or f"{fallback}[{index}]", request, getattr(sharding, "memory_kind", None)))
+    for end, donated in zip(outline.inputs, program.donated, strict=True):
+        end.donated, end.var.requested = donated, end.requested
+        end.var.memory_kind = end.memory_kind or end.var.memory_kind
+    return outline, tagged_jaxpr
+
+
+class Walker:
+    def __init__(self, outline: Outline, mesh: Mesh, sources: Sources) -> None:
+        self.outline, self.mesh = outline, mesh
+        self.var = VarMaker(mesh, outline.vars)
+        self._stacks = Stacks(sources, outline.stacks)
+        self._constants: dict[Any, Var] = {}
+
+    def walk(self, body: Any, inputs: Sequence[Var], parent: Step | None, manual: Axes) -> tuple[Any, list[Var]]:
+        """List the equations of a jaxpr, open or closed, and return its tagged copy and its results.
+
+        Each call site gets its own copy, since one helper may be sharded differently at each.
+        """
+        jaxpr = getattr(body, "jaxpr", body)
+        env = dict(zip(jaxpr.invars, inputs, strict=True))
+        for constvar, value in zip(jaxpr.constvars, getattr(body, "consts", None) or jaxpr.constvars, strict=True):
+            env[constvar] = self._constant(constvar.aval, value, manual)
+
+        def read(atom: Any) -> Var:
+            return self._constant(atom.aval, atom.val, manual) if isinstance(atom, Literal) else env[atom]
+
+        eqns = []
+        for eqn in jaxpr.eqns:
+            step = self._step(eqn, list(map(read, eqn.invars)), parent, manual)
+            params = bodies.enter(bodies.Site(self, step, eqn.params, manual))
+            env.update(zip(eqn.outvars, step.outputs, strict=True))
+            eqns.append(tagged(eqn, f"{TAG}{step.id}", params))
+        copy = jaxpr.replace(eqns=eqns)
+        return copy if body is jaxpr else body.replace(jaxpr=copy), list(map(read, jaxpr.outvars))
+
+    def _constant(self, aval: Any, value: Any, manual: Axes) -> Var:
+        """Scalars of one type are one value: they are all replicated, and there are thousands."""
+        key = (id(value) if getattr(aval, "shape", ()) else None, aval, manual)
+        if key not in self._constants:
+            self._constants[key] = self.var(aval, manual)
+            self.outline.constants.append(self._constants[key])
+        return self._constants[key]
+
+    def _step(self, eqn: Any, inputs: list[Var], parent: Step | None, manual: Axes) -> Step:
+        scopes, transforms = name_stack_parts(eqn)
+        stack = self._stacks.of(eqn.source_info.traceback, parent and parent.stack)
+        scope = "/".join(filter(None, (parent and parent.scope, *(name for name in scopes if name != _REMAT))))
+        step = Step(
+            len(self.outline.steps),
+            parent and parent.id,
+            eqn.primitive.name,
+            _phase(scopes, transforms, parent),
+            stack,
+            scope,
+            inputs,
+            [self.var(var.aval, manual) for var in eqn.outvars],
+        )
+        self.outline.steps.append(step)
+        op = Op(tuple(var.shape for var in inputs), tuple(var.shape for var in step.outputs), eqn.params)
+        step.rule = rule_of(step.primitive, op)
+        if isinstance(name := eqn.params.get("name"), str):
+            step.label = name
+        self._note_requests(step, eqn.params)
+        return step
+
+    def _note_requests(self, step: Step, params: Any) -> None:
+        if step.primitive == "device_put":
+            shardings = params["devices"]
+        elif step.primitive in _REQUEST_PARAMS:
+            shardings = [params[_REQUEST_PARAMS[step.primitive]]]
+        elif isinstance(params.get("out_sharding"), NamedSharding) and step.phase != "backward":
+            shardings = [params["out_sharding"]]  # JAX writes this itself on the equations that it derives
+        else:
+            return
+        for var, sharding in zip(step.outputs, shardings, strict=False):
+            request = request_of(sharding, len(var.shape), self.mesh)
+            if request is not None:
+                open_dims = params.get("unconstrained_dims", ())
+                var.requested = tuple(
+                    None if dim in open_dims or axes is None else tuple(a for a in axes if a not in var.manual)
+                    for dim, axes in enumerate(request)
+                )
+            if isinstance(sharding, jax.sharding.Sharding) and sharding.memory_kind and step.primitive == "device_put":
+                var.memory_kind = sharding.memory_kind
+
+
+_REMAT = "rematted_computation"
+
+
+def _phase(scopes: list[str], transforms: list[str], parent: Step | None) -> Phase:
+    if _REMAT in scopes or (parent and parent.phase == "remat"):
+        return "remat"
+    return "backward" if "transpose" in transforms or (parent and parent.phase == "backward") else "forward"

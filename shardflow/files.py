@@ -1,0 +1,59 @@
+"""Reading files as people save them, and writing them so that an interruption loses nothing."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+from shardflow.errors import ShardflowError
+
+StrPath = str | os.PathLike[str]
+
+
+def read_text(path: StrPath) -> str:
+    """The text of a UTF-8 or UTF-16 file, without its byte order mark."""
+    try:
+        data = Path(path).read_bytes()
+    except FileNotFoundError:
+        raise ShardflowError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise ShardflowError(f"Cannot read {path}: {error.strerror}.") from None
+    # PowerShell's `>` writes UTF-16.
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        raise ShardflowError(f"{path} is not a text file. Save it as UTF-8.") from None
+
+
+def check_writable(path: StrPath) -> None:
+    """Refuse a destination that cannot work, before any time is spent on its content."""
+    target = Path(path)
+    if target.is_dir():
+        raise ShardflowError(f"{path} is a folder. Give the name of a file.")
+    if not target.parent.is_dir():
+        raise ShardflowError(f"Cannot write {path}: the folder {target.parent} does not exist. Create it first.")
+
+
+def write_atomically(path: StrPath, content: str | bytes) -> None:
+    """Replace `path` in one step, so that it holds either the old content or all of the new."""
+    check_writable(path)
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    try:
+        if Path(path).exists() and not Path(path).is_file():  # a pipe or a device cannot be replaced
+            Path(path).write_bytes(data)
+            return
+        target = Path(path).resolve()  # write through a symbolic link, not over it
+        draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            draft.write_bytes(data)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise ShardflowError(f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""XLA's text to plain values. Nothing here imports JAX."""

@@ -1,0 +1,37 @@
+"""Finding the ends and the parts of bracketed text."""
+
+from __future__ import annotations
+
+import re
+
+_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[][(){},]""")
+_COMMENT = re.compile(r"/\*.*?\*/")
+
+
+def closing(text: str, start: int) -> int:
+    """The position of the bracket that closes the one at `start`."""
+    depth = 0
+    for token in _TOKEN.finditer(text, start):
+        if token[0] in "([{":
+            depth += 1
+        elif token[0] in ")]}":
+            depth -= 1
+            if depth == 0:
+                return token.start()
+    raise ValueError(f"a bracket is never closed in `{text[start : start + 60]}`")
+
+
+def items(text: str) -> list[str]:
+    """The comma-separated items of a bracketed list, such as `{a, {b, c}}`."""
+    text = _COMMENT.sub("", text.strip()[1:-1])
+    found, depth, start = [], 0, 0
+    for token in _TOKEN.finditer(text):
+        if token[0] in "([{":
+            depth += 1
+        elif token[0] in ")]}":
+            depth -= 1
+        elif token[0] == "," and depth == 0:
+            found.append(text[start : token.start()].strip())
+            start = token.end()
+    last = text[start:].strip()
+    return [*found, last] if last else found

@@ -1,0 +1,73 @@
+"""How often each computation runs in one call of the program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from shardflow.hlo.module import Computation, Instruction, Module
+
+Trips = Callable[[Instruction], int | None]
+
+
+class RunCounts:
+    """Runs of each computation: at most, under a conditional, and None inside a loop of unknown length."""
+
+    def __init__(self, module: Module, trips: Trips) -> None:
+        self._module, self._trips = module, trips
+        self._known: dict[Computation, int | None] = {module.entry: 1}
+
+    def of(self, computation: Computation) -> int | None:
+        if computation not in self._known:
+            counts = [self._through(caller, computation) for caller in computation.callers]
+            self._known[computation] = None if None in counts or not counts else sum(filter(None, counts))
+        return self._known[computation]
+
+    def _through(self, caller: Instruction, computation: Computation) -> int | None:
+        outer = self.of(caller.computation)
+        if caller.opcode != "while" or outer is None:
+            return outer
+        trips = self._trips(caller)
+        if trips is None:
+            return None
+        return outer * (trips + 1 if self._module.callee(caller, "condition") is computation else trips)
+
+
+def counted_trips(loop: Instruction, module: Module) -> int | None:
+    """The trips of a loop of the form `for (i = start; i < limit; i += step)`, with all three constant."""
+    test, result = module.callee(loop, "condition").root, module.callee(loop, "body").root
+    assert test is not None and result is not None
+    test = _uncopied(test)
+    if test.opcode != "compare" or test.attribute("direction") != "LT":
+        return None
+    slot = _slot(test.operands[0])
+    initial, result = _uncopied(loop.operands[0]), _uncopied(result)
+    if slot is None or initial.opcode != "tuple" or result.opcode != "tuple":
+        return None
+    advance = _uncopied(result.operands[slot])
+    if advance.opcode != "add" or _slot(advance.operands[0]) != slot:
+        return None
+    start, limit, step = map(_integer, (initial.operands[slot], test.operands[1], advance.operands[1]))
+    if start is None or limit is None or step is None or step < 1:
+        return None
+    return len(range(start, limit, step))
+
+
+def _uncopied(instruction: Instruction) -> Instruction:
+    while instruction.opcode == "copy":
+        instruction = instruction.operands[0]
+    return instruction
+
+
+def _slot(instruction: Instruction) -> int | None:
+    """Which element of the loop's state this is."""
+    instruction = _uncopied(instruction)
+    if instruction.opcode == "get-tuple-element" and instruction.operands[0].opcode == "parameter":
+        return int(instruction.attribute("index") or 0)
+    return None
+
+
+def _integer(instruction: Instruction) -> int | None:
+    instruction = _uncopied(instruction)
+    if instruction.opcode == "constant" and instruction.literal.lstrip("-").isdecimal():
+        return int(instruction.literal)
+    return None

@@ -1,0 +1,166 @@
+"""An HLO module as computations of instructions. Attributes are read only when they are asked for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from shardflow.errors import ShardflowError
+from shardflow.hlo.brackets import closing, items
+from shardflow.hlo.shapes import Array, arrays_in
+
+TAG = "sf~"
+"""Followed by an equation's id, this marks the `op_name` of each instruction that the equation lowers to."""
+
+_HEADER = re.compile(r"(ENTRY )?%?([^\s(]+) .*\{$")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%?(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\(")
+_OPERAND = re.compile(r"%([^\s,)]+)")
+_LAST_TAG = re.compile(rf'op_name="[^"]*{TAG}(\d+)')
+_CALLEE_ATTRIBUTES = {
+    "while": ("condition", "body"),
+    "conditional": ("branch_computations", "true_computation", "false_computation"),
+    "call": ("to_apply",),
+    "fusion": ("calls",),
+    "async-start": ("calls",),
+    "custom-call": ("called_computations",),
+}
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Instruction:
+    name: str
+    shape: str
+    opcode: str
+    text: str
+    """All that follows the opcode's opening bracket."""
+    tag: int | None
+    computation: Computation
+    operands: list[Instruction] = field(default_factory=list)
+    users: list[Instruction] = field(default_factory=list)
+
+    @property
+    def arrays(self) -> tuple[Array, ...]:
+        return arrays_in(self.shape)
+
+    @property
+    def is_tuple(self) -> bool:
+        return self.shape.startswith("(")
+
+    @property
+    def is_root(self) -> bool:
+        return self.computation.root is self
+
+    @property
+    def literal(self) -> str:
+        """What a constant or a parameter has between its brackets."""
+        return self.text[: self.text.index(")")]
+
+    def attribute(self, name: str) -> str | None:
+        start = self.text.find(f", {name}=")
+        if start < 0:
+            return None
+        start += len(name) + 3
+        if self.text[start : start + 1] == "{":
+            return self.text[start : closing(self.text, start) + 1]
+        end = self.text.find(", ", start)
+        return self.text[start:] if end < 0 else self.text[start:end]
+
+    def __repr__(self) -> str:
+        return f"%{self.name} = {self.shape} {self.opcode}(...) tag={self.tag}"
+
+
+@dataclass(eq=False, repr=False)
+class Computation:
+    name: str
+    instructions: list[Instruction] = field(default_factory=list)
+    root: Instruction | None = None
+    callers: list[Instruction] = field(default_factory=list)
+
+    @property
+    def parameters(self) -> list[Instruction]:
+        found = [each for each in self.instructions if each.opcode == "parameter"]
+        return sorted(found, key=lambda each: int(each.literal))
+
+
+@dataclass(eq=False)
+class Module:
+    computations: dict[str, Computation]
+    entry: Computation
+
+    def instructions(self) -> Iterator[Instruction]:
+        for computation in self.computations.values():
+            yield from computation.instructions
+
+    def callee(self, instruction: Instruction, attribute: str) -> Computation:
+        return self.computations[(instruction.attribute(attribute) or "").lstrip("%")]
+
+
+def parse_module(text: str) -> Module:
+    """Read HLO text. Text that is cut short is an error, since it would otherwise pass for a quiet program."""
+    computations: dict[str, Computation] = {}
+    entry = current = None
+    known: dict[str, Instruction] = {}
+    try:
+        for line in text.split("\n"):
+            if current is None:
+                if header := _HEADER.match(line.rstrip()):
+                    current, known = Computation(header[2]), {}
+                    entry = current if header[1] else entry
+            elif line.startswith("}"):
+                if current.root is None:
+                    raise ValueError(f"the computation {current.name} has no root")
+                computations[current.name] = current
+                current = None
+            elif match := _INSTRUCTION.match(line):
+                _add_instruction(match, line, current, known)
+            elif line.strip():
+                raise ValueError(f"`{line.strip()[:60]}` is not an instruction")
+        if current is not None or entry is None:
+            raise ValueError("it ends before its entry computation does")
+        module = Module(computations, entry)
+        _link_callers(module)
+    except (ValueError, KeyError, IndexError) as error:
+        problem = f"{error} is not defined" if isinstance(error, KeyError) else error
+        raise ShardflowError(f"Cannot read the compiler's HLO: {problem}.") from None
+    return module
+
+
+def _add_instruction(match: re.Match[str], line: str, computation: Computation, known: dict[str, Instruction]) -> None:
+    root, name, shape, opcode = match.groups()
+    text = line[match.end() :].rstrip()
+    tag = _LAST_TAG.search(text)
+    instruction = Instruction(name, shape, opcode, text, int(tag[1]) if tag else None, computation)
+    if opcode != "constant":
+        for operand_name in _OPERAND.findall(text, 0, text.index(")")):
+            operand = known.get(operand_name) or _element(operand_name, known)
+            instruction.operands.append(operand)
+            operand.users.append(instruction)
+    known[name] = instruction
+    computation.instructions.append(instruction)
+    if root:
+        computation.root = instruction
+
+
+def _element(name: str, known: dict[str, Instruction]) -> Instruction:
+    """Newer XLA writes `%tuple#2` in place of a get-tuple-element instruction. Put the instruction back."""
+    if "#" not in name:
+        raise KeyError(name)
+    parent_name, _, index = name.rpartition("#")
+    parent = known.get(parent_name) or _element(parent_name, known)
+    text = f"%{parent_name}), index={index}"
+    shape = items(parent.shape)[int(index)]
+    if sharding := parent.attribute("sharding"):
+        text += f", sharding={items(sharding)[int(index)] if sharding.startswith('{{') else sharding}"
+    element = Instruction(name, shape, "get-tuple-element", text, parent.tag, parent.computation, [parent])
+    parent.users.append(element)
+    parent.computation.instructions.append(element)
+    known[name] = element
+    return element
+
+
+def _link_callers(module: Module) -> None:
+    for instruction in module.instructions():
+        for attribute in _CALLEE_ATTRIBUTES.get(instruction.opcode, ()):
+            for name in _OPERAND.findall((instruction.attribute(attribute) or "").strip("{}")):
+                module.computations[name].callers.append(instruction)

@@ -1,0 +1,146 @@
+"""From an outline and the partitioner's two modules to the facts of a report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardflow.compiler.job import Partitioned
+from shardflow.hlo.collectives import OPCODES, transfers
+from shardflow.hlo.module import parse_module
+from shardflow.join.attribution import Attribution
+from shardflow.join.collectives import collective_of, run_counts
+from shardflow.join.evidence import Boundary, Evidence, read_evidence
+from shardflow.join.gaps import unknowable_calls
+from shardflow.join.reshards import find_reshards
+from shardflow.join.specs import Specs, origin_of, resolve_specs
+from shardflow.model.mesh import Mesh, replicated
+from shardflow.model.sizes import bytes_of
+from shardflow.model.values import Collective, Equation, Gap, Memory, Port, Reshard, Value
+from shardflow.outline import End, Outline, Step, Var
+
+
+@dataclass
+class _Joined:
+    specs: Specs
+    evidence: Evidence
+    collectives: list[Collective] = field(default_factory=list)
+    reshards: list[Reshard] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+
+
+def join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partitioned | None) -> dict[str, Any]:
+    """The fields of `Facts` that come from the program. A mesh of one device has nothing partitioned."""
+    if partitioned is None:
+        evidence = Evidence(leaving={i: replicated(len(end.var.shape)) for i, end in enumerate(outline.outputs)})
+        joined = _Joined(resolve_specs(outline, evidence, mesh), evidence)
+    else:
+        joined = _join(outline, mesh, boundary, partitioned)
+    specs = joined.specs
+    inputs = tuple(_port(end, _fields(end.var, specs)) for end in outline.inputs)
+    outputs = tuple(_output(end, joined.evidence.leaving[i], specs) for i, end in enumerate(outline.outputs))
+    return {
+        "name": outline.name,
+        "source": outline.definition.source,
+        "mesh": dict(mesh),
+        "inputs": inputs,
+        "outputs": outputs,
+        "constants": tuple(Value(**_fields(var, specs)) for var in outline.constants),
+        "equations": tuple(_equation(step, outline, specs) for step in outline.steps),
+        "collectives": tuple(joined.collectives),
+        "reshards": tuple(joined.reshards),
+        "incomplete": tuple(joined.gaps),
+        "memory": Memory(_bytes_on_device(inputs), _bytes_on_device(outputs)),
+        "stacks": tuple(outline.stacks),
+    }
+
+
+def _join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partitioned) -> _Joined:
+    before = parse_module(partitioned.before)
+    evidence = read_evidence(outline, before, boundary, mesh)
+    calls = unknowable_calls(before, mesh, callback_limit=partitioned.callback_limit)
+    del before
+    phantoms = {outline.steps[call.tag] for call in calls if call.phantom and call.tag is not None}
+    specs = resolve_specs(outline, evidence, mesh)
+    evidence.compiled -= {step.id for step in phantoms}
+
+    after = parse_module(partitioned.after)
+    attribution = Attribution(outline, after, boundary, specs, evidence)
+    placed = [attribution.place(transfer) for transfer in transfers(after, mesh)]
+    placed = [each for each in placed if each.step not in phantoms or each.output is not None]
+    placed.sort(key=lambda each: len(outline.steps) if each.step is None else each.step.id)
+    reshards, moved = find_reshards(attribution, placed)
+    counts = run_counts(after, outline)
+    collectives = [collective_of(each, moved.get(i), counts, outline, specs) for i, each in enumerate(placed)]
+
+    gaps = [
+        Gap(call.reason, call.tag, outline.source_of(None if call.tag is None else outline.steps[call.tag]))
+        for call in calls
+    ]
+    gaps += [
+        Gap(f"`{each.opcode}` is not a collective that shardflow knows. Its traffic is a guess.", each.equation, each.source)
+        for each in collectives
+        if each.opcode not in OPCODES
+    ]
+    return _Joined(specs, evidence, collectives, reshards, gaps)
+
+
+def _fields(var: Var, specs: Specs) -> dict[str, Any]:
+    spec = specs.of(var)
+    return {
+        "id": var.id,
+        "shape": var.shape,
+        "local_shape": specs.local_shape(var, spec),
+        "dtype": var.dtype,
+        "spec": spec,
+        "names": (None,) * len(var.shape),
+        "unreduced": var.unreduced,
+        "manual": var.manual,
+        "memory_kind": var.memory_kind,
+        "origin": specs.origin(var),
+        "requested": var.requested,
+    }
+
+
+def _port(end: End, fields: dict[str, Any]) -> Port:
+    return Port(**fields, path=end.path, donated=end.donated)
+
+
+def _output(end: End, spec: Any, specs: Specs) -> Port:
+    """An output has the id of the value that is returned, and the layout in which it leaves."""
+    requested = end.var.requested if end.requested is None else end.requested
+    leaving = {
+        "spec": spec,
+        "local_shape": specs.local_shape(end.var, spec),
+        "origin": origin_of(spec, requested, derived=False),
+        "requested": end.requested,
+        "memory_kind": end.memory_kind or end.var.memory_kind,
+    }
+    return _port(end, _fields(end.var, specs) | leaving)
+
+
+def _equation(step: Step, outline: Outline, specs: Specs) -> Equation:
+    return Equation(
+        id=step.id,
+        parent=step.parent,
+        primitive=step.primitive,
+        phase=step.phase,
+        source=outline.source_of(step),
+        inputs=tuple(var.id for var in step.inputs),
+        outputs=tuple(Value(**_fields(var, specs)) for var in step.outputs),
+        stack=step.stack,
+        scope=step.scope,
+        label=step.label,
+        rule=step.rule and str(step.rule),
+        length=step.length,
+        arguments=tuple(Value(**_fields(var, specs)) for var in step.arguments),
+        links=tuple(step.links),
+    )
+
+
+def _bytes_on_device(ports: Sequence[Port]) -> int | None:
+    held = [port for port in ports if port.memory_kind == "device"]
+    if any(port.local_shape is None for port in held):
+        return None
+    return sum(bytes_of(port.local_shape or (), port.dtype) for port in held)

@@ -1,0 +1,190 @@
+"""Which equation needed each collective, and which value it moves.
+
+A collective's own tag does not always say. JAX 0.10's XLA tags it with the equation that needed it, or not at all at the
+program's outputs. JAX 0.12's tags it with the equation that made the value, so the data has to be followed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from shardflow.hlo.collectives import Transfer
+from shardflow.hlo.module import Instruction, Module
+from shardflow.join.edges import Edge, edges_of
+from shardflow.join.evidence import Boundary, Evidence
+from shardflow.join.routes import Exit, Route, arrays_of, is_glue, route_of, sums_partial_results
+from shardflow.join.specs import Specs
+from shardflow.model.mesh import axes_in, overlap
+from shardflow.outline import Outline, Step, Var
+
+_WRITTEN = {
+    "all-gather": ("all_gather",),
+    "all-reduce": ("psum", "pmax", "pmin", "pxor", "unreduced_p"),
+    "all-to-all": ("all_to_all",),
+    "collective-broadcast": ("pbroadcast",),
+    "collective-permute": ("ppermute", "psend", "precv"),
+    "ragged-all-to-all": ("ragged_all_to_all",),
+    "reduce-scatter": ("reduce_scatter", "unreduced_reduce_scatter", "pmax_scatter", "pmin_scatter"),
+    "send": ("psend",),
+}
+
+
+@dataclass(eq=False)
+class Placed:
+    """A collective, with its place in the program."""
+
+    transfer: Transfer
+    route: Route
+    step: Step | None
+    written: bool = False
+    """Whether the user wrote it, as `psum` or the like."""
+    sums: bool = False
+    """Whether it combines partial results, and so moves no finished value."""
+    output: int | None = None
+    """The output of the program that it lays out."""
+    sharers: list[Step] = field(default_factory=list)
+    """Other equations that read what it moved."""
+
+
+class Attribution:
+    def __init__(self, outline: Outline, module: Module, boundary: Boundary, specs: Specs, evidence: Evidence) -> None:
+        self.outline, self.module, self.boundary, self.specs = outline, module, boundary, specs
+        self.leaving, self.compiled = evidence.leaving, evidence.compiled
+        parameters = module.entry.parameters
+        self._arguments = {parameters[number]: outline.inputs[i].var for i, number in boundary.parameters.items()}
+
+    def place(self, transfer: Transfer) -> Placed:
+        instruction = transfer.instruction
+        route, tagged = route_of(instruction), self._step(instruction.tag)
+        by_producer = 'is_spmd_generated="true"' in instruction.text
+        placed = Placed(transfer, route, tagged)
+        if tagged and not by_producer and self._is_written(transfer, tagged):
+            placed.written = True
+            return placed
+        if tagged and sums_partial_results(instruction):
+            placed.sums, placed.step = True, self._summing_step(tagged, transfer)
+            return placed
+
+        readers = self._readers(route.exits)
+        if tagged is None or (by_producer and not self._is_internal(placed, tagged, readers)):
+            placed.step = readers[0] if readers else tagged
+            if not readers and (output := self._output(route.exits)) is not None:
+                placed.output = output
+                placed.step = self.outline.producers.get(self.outline.innermost(self.outline.outputs[output].var))
+            placed.sharers = readers[1:]
+        elif not by_producer and any(each.user and each.user.tag == tagged.id for each in route.exits):
+            placed.sharers = [reader for reader in readers if reader is not tagged]
+        return placed
+
+    def _step(self, tag: int | None) -> Step | None:
+        return None if tag is None else self.outline.steps[tag]
+
+    def _is_written(self, transfer: Transfer, step: Step) -> bool:
+        """A user's collective runs over manual axes. One with the same tag over others is the partitioner's."""
+        manual = [axis for var in (*step.inputs, *step.outputs) for axis in var.manual]
+        over_manual = not transfer.group.axes or overlap(transfer.group.axes, manual, self.specs.mesh)
+        return over_manual and step.primitive.startswith(_WRITTEN.get(transfer.instruction.opcode, "p"))
+
+    def _summing_step(self, tagged: Step, transfer: Transfer) -> Step:
+        """An equation whose result stays unreduced did not need the sum. The first to read it as reduced did."""
+        pending = [var for var in tagged.outputs if overlap(var.unreduced, transfer.group.axes, self.specs.mesh)]
+        for var in pending if len(pending) == len(tagged.outputs) or tagged.links else ():
+            for reader in self.outline.consumers.get(var, ()):
+                if reader.primitive == "reshard" and reader.outputs[0].unreduced != var.unreduced:
+                    return reader
+        return tagged
+
+    def _readers(self, exits: Iterable[Exit]) -> list[Step]:
+        """The equations that read the data, in program order. A loop reads what its body returns."""
+        tags: set[int | None] = set()
+        for each in exits:
+            if each.leaves_computation:
+                tags.update(caller.tag for caller in each.last.computation.callers)
+            elif each.user is not None:
+                tags.update(_first_tags(each.user))
+        return [self.outline.steps[tag] for tag in sorted(tag for tag in tags if tag is not None)]
+
+    def _output(self, exits: Iterable[Exit]) -> int | None:
+        for each in exits:
+            if each.leaves_computation and each.last.computation is self.module.entry:
+                index = each.user.operands.index(each.last) - self.boundary.first_result if each.user else 0
+                if 0 <= index < len(self.outline.outputs):
+                    return index
+        return None
+
+    def _is_internal(self, placed: Placed, tagged: Step, readers: list[Step]) -> bool:
+        """Whether the collective is a part of making `tagged`'s result, and not a move of that result afterwards."""
+        route = placed.route
+        if any(each.user and each.user.tag == tagged.id and not each.leaves_computation for each in route.exits):
+            return True
+        made = (*tagged.outputs, *tagged.arguments)
+        finished = {self.specs.stored(var, self.specs.of(var)) for var in made}
+        if None in finished:
+            return False
+        if finished.isdisjoint(arrays_of([each for each in route.upstream if each.tag in (tagged.id, None)])):
+            return True
+        if finished.isdisjoint(arrays_of(route.downstream)):
+            return False
+        # The shards have one shape before and after. Does anything that reads them want another layout?
+        if (output := self._output(route.exits)) is not None and not readers:
+            return self.leaving[output] == self.specs.of(self.outline.outputs[output].var)
+        edges = (edge for reader in readers for edge in edges_of(reader, self.outline, self.specs))
+        return not any((edge.changes or edge.shifts) and self._comes_from(edge.var, tagged) for edge in edges)
+
+    def _lineage(self, var: Var) -> list[Var]:
+        """`var`, and the values that it may be to the compiler, back through calls and identities."""
+        chain = [var]
+        while len(chain) < 12 and (producer := self.outline.producers.get(var)):
+            if var in self.outline.returned:
+                var = self.outline.returned[var]
+            elif producer.id not in self.compiled and producer.rule and len(producer.inputs) == len(producer.outputs):
+                if var not in producer.outputs:
+                    break
+                var = producer.inputs[producer.outputs.index(var)]
+            else:
+                break
+            chain.append(var)
+        return chain
+
+    def _comes_from(self, var: Var, step: Step) -> bool:
+        return any(self.outline.producers.get(each) is step for each in self._lineage(var))
+
+    def edge_for(self, placed: Placed, step: Step, edges: list[Edge]) -> Edge | None:
+        """The edge of `step` that the collective serves."""
+        route = placed.route
+        chain = [placed.transfer.instruction, *route.upstream]
+        source = next((each for each in chain if each.tag not in (step.id, None) or not is_glue(each)), chain[-1])
+        on_result = source.tag == step.id and source.opcode != "parameter" and step is placed.step
+        before = arrays_of(route.upstream)
+        maker, argument = self._step(source.tag), self._arguments.get(chain[-1])
+
+        def score(edge: Edge) -> tuple[bool, int]:
+            lineage = self._lineage(edge.var)
+            points = (
+                3 * (maker is not None and maker is not step and self._comes_from(edge.var, maker)),
+                2 * (argument in lineage),
+                4 * (self.specs.stored(edge.var, edge.before) in before),
+                2 * edge.changes,
+                2 * (edge.var.stored[0] == placed.transfer.dtype),
+                overlap(axes_in(edge.before), placed.transfer.group.axes, self.specs.mesh),
+                (edge.where == "carry") == any(each.leaves_computation for each in route.exits),
+            )
+            return (edge.where == "result") == on_result, sum(points)
+
+        return max((edge for edge in edges if edge.var.shape), key=score, default=None)
+
+
+def _first_tags(instruction: Instruction) -> set[int | None]:
+    """The tag of an instruction, or of what reads it if it has none, as the tuple before a loop may not."""
+    tags: set[int | None] = set()
+    pending, seen = [instruction], {instruction}
+    for current in pending:
+        if current.tag is not None:
+            tags.add(current.tag)
+        elif current.is_root:
+            tags.update(caller.tag for caller in current.computation.callers)
+        else:
+            pending += [user for user in current.users if user not in seen]
+            seen.update(current.users)
+    return tags

@@ -1,0 +1,62 @@
+"""The report's entry for each collective."""
+
+from __future__ import annotations
+
+from shardflow.hlo.collectives import scattering_slices
+from shardflow.hlo.loops import RunCounts, counted_trips
+from shardflow.hlo.module import Instruction, Module
+from shardflow.join.attribution import Placed
+from shardflow.join.routes import follow
+from shardflow.join.specs import Specs
+from shardflow.model.mesh import axes_in, without
+from shardflow.model.values import Collective
+from shardflow.outline import Outline, Var
+
+
+def run_counts(module: Module, outline: Outline) -> RunCounts:
+    def trips(loop: Instruction) -> int | None:
+        step = None if loop.tag is None else outline.steps[loop.tag]
+        if step and step.primitive == "while":
+            return None
+        counted = counted_trips(loop, module)
+        if counted is None and step and step.length is not None:
+            return step.length // step.unroll
+        return counted
+
+    return RunCounts(module, trips)
+
+
+def collective_of(placed: Placed, value: Var | None, counts: RunCounts, outline: Outline, specs: Specs) -> Collective:
+    instruction, group, dtype, size = placed.transfer
+    return Collective(
+        kind="reduce-scatter" if _is_reduce_scatter(placed, outline, specs) else instruction.opcode,
+        opcode=instruction.opcode,
+        axes=group.axes,
+        group_size=group.size,
+        dtype=dtype,
+        bytes=size,
+        count=counts.of(instruction.computation),
+        implicit=not placed.written,
+        equation=placed.step and placed.step.id,
+        source=outline.source_of(placed.step),
+        value=value and value.id,
+    )
+
+
+def _is_reduce_scatter(placed: Placed, outline: Outline, specs: Specs) -> bool:
+    """The partitioner writes one as an all-reduce and a slice. It is one only if the slice is over the same axes."""
+    transfer = placed.transfer
+    if transfer.instruction.opcode != "all-reduce" or not placed.sums:
+        return False
+    slices = scattering_slices(transfer)
+    for each in slices:
+        _, exits = follow(each, {each.tag, None})
+        tags = {transfer.instruction.tag, each.tag, *(exit.user.tag for exit in exits if exit.user)}
+        steps = [outline.steps[tag] for tag in tags if tag is not None]
+        laid_out = [specs.of(var) for step in steps for var in (*step.outputs, *step.arguments)]
+        laid_out += [link.spec for step in steps for link in step.links]
+        if any(exit.leaves_computation for exit in exits):
+            laid_out += [end.requested for end in outline.outputs]
+        if all(without(transfer.group.axes, axes_in(spec), specs.mesh) for spec in laid_out):
+            return False
+    return bool(slices)

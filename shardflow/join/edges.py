@@ -1,0 +1,89 @@
+"""The places at an equation where a value can change its layout, and the layout that it needs there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from shardflow.dims.layouts import Layout, merged_layout, spec_under, split_over_factors
+from shardflow.dims.rule import DimRule
+from shardflow.join.links import back_across
+from shardflow.join.specs import Specs
+from shardflow.model.mesh import Axes, Spec, without
+from shardflow.model.values import Place
+from shardflow.outline import Outline, Step, Var
+
+
+@dataclass(eq=False)
+class Edge:
+    var: Var
+    step: Step | None
+    where: Place
+    before: Spec | None
+    after: Spec | None
+    alternatives: list[Spec] = field(default_factory=list)
+    """Other layouts that the compiler may have computed in. Only a link's and an output's is known for certain."""
+    shifts: bool = False
+    """Whether the equation moves elements along a sharded dimension, which needs no change of layout."""
+
+    @property
+    def changes(self) -> bool:
+        return self.before != self.after
+
+
+def edges_of(step: Step, outline: Outline, specs: Specs, summed: Axes = ()) -> list[Edge]:
+    """The edges of an equation whose partial results are summed over the axes `summed`."""
+    if step.links and not step.rule:
+        return _link_edges(step, outline, specs)
+    if step.rule is None:
+        inputs = [Edge(var, step, "operand", specs.of(var), None) for var in step.inputs]
+        return inputs + [Edge(var, step, "result", None, specs.of(var)) for var in step.outputs]
+
+    rule, mesh = step.rule, specs.mesh
+    layouts = _layouts(step, rule, specs, summed)
+    moving = rule.permute | rule.whole
+    edges = []
+    for var, dims in zip(step.inputs, rule.inputs, strict=True):
+        first, *others = [spec_under(rule, dims, layout, mesh) for layout in layouts] or [None]
+        spec = specs.of(var)
+        shifts = any(axes and (len(dim) > 1 or dim[0] in moving) for dim, axes in zip(dims, spec or (), strict=False))
+        edges.append(Edge(var, step, "operand", spec, first, others, shifts))
+    for var, dims in zip(step.outputs, rule.outputs, strict=True):
+        first, *others = [spec_under(rule, dims, layout, mesh) for layout in layouts] or [None]
+        edges.append(Edge(var, step, "result", first, specs.of(var), others))
+    return edges
+
+
+def _link_edges(step: Step, outline: Outline, specs: Specs) -> list[Edge]:
+    edges = []
+    for link in step.links:
+        source, target = outline.vars[link.source], outline.vars[link.target]
+        spec = specs.of(target)
+        after = None if spec is None else back_across(link, spec, specs.mesh)
+        edges.append(Edge(source, step, "carry" if link.kind == "carry" else "boundary", specs.of(source), after))
+    return edges
+
+
+def _layouts(step: Step, rule: DimRule, specs: Specs, summed: Axes) -> list[Layout]:
+    """The layouts that the equation may be computed in, likeliest first: its result's, then each operand's."""
+    mesh = specs.mesh
+    inputs, outputs = (
+        [(dims, spec) for var, dims in zip(variables, side, strict=True) if (spec := specs.of(var)) is not None]
+        for variables, side in ((step.inputs, rule.inputs), (step.outputs, rule.outputs))
+    )
+    if len(outputs) < len(step.outputs):
+        return []
+    partial = (*summed, *(axis for var in step.outputs for axis in var.unreduced))
+    contracted: Layout = {}
+    for dims, spec in inputs if partial else ():
+        for factor, axes in split_over_factors(rule, dims, spec, mesh).items():
+            kept = without(axes, without(axes, partial, mesh), mesh)
+            if factor in rule.reduce and len(kept) > len(contracted.get(factor, ())):
+                contracted[factor] = kept
+    taken = [axis for axes in contracted.values() for axis in axes]
+
+    layouts = []
+    for first in (outputs, *([each, *inputs] for each in inputs if any(each[1]))):
+        merged = merged_layout(rule, first, mesh)
+        free = {factor: without(axes, taken, mesh) for factor, axes in merged.items() if factor not in rule.reduce}
+        layouts.append(free | contracted)
+    return layouts

@@ -1,0 +1,135 @@
+"""Each place where a value changes layout, with the collectives that move it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from shardflow.join.attribution import Attribution, Placed
+from shardflow.join.edges import Edge, edges_of
+from shardflow.join.routes import arrays_of, follow, is_glue
+from shardflow.model.mesh import Axes, Spec, is_local_slice, replicated, without
+from shardflow.model.values import Reshard
+from shardflow.outline import Outline, Step, Var
+
+
+def find_reshards(attribution: Attribution, placed: Sequence[Placed]) -> tuple[list[Reshard], dict[int, Var]]:
+    """The reshards in program order, and the value that each collective moves or makes, by its position."""
+    return _Finder(attribution, placed).find()
+
+
+class _Finder:
+    def __init__(self, attribution: Attribution, placed: Sequence[Placed]) -> None:
+        self.attribution, self.placed = attribution, placed
+        self.outline, self.specs, self.mesh = attribution.outline, attribution.specs, attribution.specs.mesh
+        self.constant = _constant_values(self.outline)
+        self.values: dict[int, Var] = {}
+
+    def find(self) -> tuple[list[Reshard], dict[int, Var]]:
+        at_step: dict[Step, list[int]] = defaultdict(list)
+        at_output: dict[int, list[int]] = defaultdict(list)
+        for index, each in enumerate(self.placed):
+            if each.output is not None:
+                at_output[each.output].append(index)
+                self.values[index] = self.outline.outputs[each.output].var
+            elif each.step is not None:
+                for step in (each.step, *each.sharers):
+                    at_step[step].append(index)
+        found = []
+        for step in self.outline.steps:
+            if step in at_step or self._may_slice(step):
+                found += self._at_step(step, at_step.get(step, []))
+        for index, end in enumerate(self.outline.outputs):
+            producer = self.outline.producers.get(self.outline.innermost(end.var))
+            edge = Edge(end.var, producer, "output", self.specs.of(end.var), self.attribution.leaving.get(index))
+            if index in at_output or self._is_free(edge):
+                found.append(_reshard(edge, at_output.get(index, [])))
+        return list(dict.fromkeys(found)), self.values
+
+    def _may_slice(self, step: Step) -> bool:
+        """A quick test that spares most equations a closer look."""
+        if step.id not in self.attribution.compiled:
+            return False
+        if step.links:
+            return True
+        specs = {self.specs.of(var) for var in (*step.inputs, *step.outputs) if var.shape}
+        return any(spec and any(spec) for spec in specs) and (len(specs) > 1 or step.primitive == "dot_general")
+
+    def _at_step(self, step: Step, indices: list[int]) -> list[Reshard]:
+        summed: Axes = tuple(axis for i in indices if self.placed[i].sums for axis in self.placed[i].transfer.group.axes)
+        edges = edges_of(step, self.outline, self.specs, summed)
+        moves: dict[Edge, list[int]] = defaultdict(list)
+        for index in indices:
+            each = self.placed[index]
+            if each.sums or each.written:
+                made = [var for var in step.outputs if var.stored[0] == each.transfer.dtype] or step.outputs
+                fitting = [var for var in made if self.specs.stored(var, self.specs.of(var)) in _arrays(each)]
+                if made:
+                    self.values[index] = (fitting or made)[0]
+            elif edge := self.attribution.edge_for(each, step, edges):
+                moves[edge].append(index)
+                if step is each.step:
+                    self.values[index] = edge.var
+
+        # Once a layout turns out to differ from the likeliest, the other edges are in doubt too.
+        as_expected = all([self._settle(edge, [self.placed[i] for i in moved]) for edge, moved in moves.items()])
+        return [
+            _reshard(edge, moves.get(edge, []))
+            for edge in edges
+            if (edge.changes if edge in moves else as_expected and self._is_free(edge, summed))
+        ]
+
+    def _is_free(self, edge: Edge, summed: Axes = ()) -> bool:
+        if edge.before is None or edge.after is None or not edge.changes or edge.var in self.constant:
+            return False
+        return not (summed and edge.where == "result") and is_local_slice(edge.before, edge.after, self.mesh)
+
+    def _settle(self, edge: Edge, moved: list[Placed]) -> bool:
+        """Check the layout that the equation was computed in against the shapes of the shards that it was given."""
+        if edge.where not in ("operand", "result") or edge.step is None:
+            return True
+        if edge.where == "result":
+            expected, seen = edge.before, arrays_of(moved[0].route.upstream[-1:])
+            edge.before = self._first_fitting(edge.var, [*edge.alternatives, expected], seen, unlike=edge.after)
+            return edge.before == expected
+
+        expected, step = edge.after, edge.step
+        last = moved[-1].transfer.instruction
+        reached, exits = follow(last, {last.tag, step.id, None})
+        read = [each.last for each in exits if each.user and each.user.tag == step.id and not is_glue(each.user)]
+        seen = arrays_of(read or reached)
+        if step.primitive in ("sharding_constraint", "reshard"):
+            return True
+        if _only_edges_move(step, moved) and not edge.changes:
+            return True
+        gathered = [axis for each in moved for axis in each.transfer.group.axes]
+        ungathered = edge.before and tuple(without(axes, gathered, self.mesh) for axes in edge.before)
+        choices = [expected, ungathered, *edge.alternatives, replicated(len(edge.var.shape))]
+        edge.after = self._first_fitting(edge.var, choices, seen, unlike=edge.before)
+        return edge.after == expected
+
+    def _first_fitting(self, var: Var, choices: list[Spec | None], seen: set, *, unlike: Spec | None) -> Spec | None:
+        return next((spec for spec in choices if spec != unlike and self.specs.stored(var, spec) in seen), None)
+
+
+def _arrays(placed: Placed) -> set:
+    return arrays_of(placed.route.downstream)
+
+
+def _only_edges_move(step: Step, moved: list[Placed]) -> bool:
+    """A slice, a pad or a window passes data between neighbours, and the value keeps its layout."""
+    shifts = all(each.transfer.instruction.opcode == "collective-permute" for each in moved)
+    return shifts and step.rule is not None and bool(step.rule.permute or step.primitive == "reshape")
+
+
+def _reshard(edge: Edge, collectives: list[int]) -> Reshard:
+    return Reshard(edge.var.id, edge.step and edge.step.id, edge.before, edge.after, tuple(collectives), edge.where)
+
+
+def _constant_values(outline: Outline) -> set[Var]:
+    """Values made from literals alone. The compiler makes each anew in the layout that a reader wants."""
+    constant = {var for var in outline.constants if not var.shape}
+    for step in outline.steps:
+        if (step.is_call or not step.links) and all(var in constant for var in step.inputs):
+            constant.update(step.outputs)
+    return constant

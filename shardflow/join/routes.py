@@ -1,0 +1,101 @@
+"""The way that data takes to a collective and from it, in the partitioned module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardflow.hlo.collectives import communicates
+from shardflow.hlo.module import Instruction
+from shardflow.hlo.shapes import Array
+
+# What the partitioner puts round a collective to cut, pad and reassemble shards.
+_GLUE = frozenset(
+    {
+        "bitcast",
+        "broadcast",
+        "concatenate",
+        "copy",
+        "dynamic-slice",
+        "dynamic-update-slice",
+        "get-tuple-element",
+        "pad",
+        "reshape",
+        "select",
+        "slice",
+        "transpose",
+    }
+)
+
+
+class Exit(NamedTuple):
+    """`user` reads the moved data, as `last`. With no user, `last` is the root of its computation."""
+
+    last: Instruction
+    user: Instruction | None
+
+    @property
+    def leaves_computation(self) -> bool:
+        return self.user is None or (self.user.opcode == "tuple" and self.user.is_root)
+
+
+@dataclass(frozen=True)
+class Route:
+    upstream: list[Instruction]
+    """From the collective's operand back to the first instruction that does more than rearrange."""
+    downstream: list[Instruction]
+    """The collective, and the rearranging after it that has its tag."""
+    exits: list[Exit]
+
+
+def is_glue(instruction: Instruction) -> bool:
+    return instruction.opcode in _GLUE or communicates(instruction)
+
+
+def arrays_of(instructions: list[Instruction]) -> set[Array]:
+    return {each.arrays[0] for each in instructions if not each.is_tuple}
+
+
+def route_of(collective: Instruction) -> Route:
+    return Route(_upstream(collective), *follow(collective, {collective.tag, None}))
+
+
+def follow(start: Instruction, tags: set[int | None]) -> tuple[list[Instruction], list[Exit]]:
+    """Follow the data forward through the glue that has one of `tags`."""
+    reached, exits = [start], []
+    seen = {start}
+    for current in reached:
+        if current.is_root:
+            exits.append(Exit(current, None))
+        for user in current.users:
+            if not (is_glue(user) and user.tag in tags):
+                exits.append(Exit(current, user))
+            elif user not in seen:
+                seen.add(user)
+                reached.append(user)
+    return reached, exits
+
+
+def _upstream(collective: Instruction) -> list[Instruction]:
+    chain, current = [], collective
+    while current.operands and is_glue(current) and len(chain) < 40:
+        current = _data_operand(current)
+        chain.append(current)
+    return chain
+
+
+def _data_operand(glue: Instruction) -> Instruction:
+    if glue.opcode in ("select", "dynamic-update-slice"):
+        choices = glue.operands[1:3] if glue.opcode == "select" else glue.operands[1::-1]
+        return next((each for each in choices if each.opcode not in ("broadcast", "constant")), choices[0])
+    return glue.operands[0]
+
+
+def sums_partial_results(collective: Instruction) -> bool:
+    """An all-reduce can also stand in for a gather: each device then adds its shard to zeros."""
+    if collective.opcode not in ("all-reduce", "reduce-scatter"):
+        return False
+    operand = collective.operands[0]
+    while operand.opcode in ("copy", "reshape", "select", "slice"):
+        operand = _data_operand(operand)
+    return not (operand.opcode == "dynamic-update-slice" and operand.operands[0].opcode in ("broadcast", "constant"))

@@ -1,0 +1,106 @@
+"""Frozen values to JSON data and back, driven by their type annotations."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+Decoder = Callable[[Any], Any]
+
+
+class DecodeError(ValueError):
+    """The data does not have the expected form. `path` says where, from the outside in."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.path = ""
+
+    def __str__(self) -> str:
+        return f"`{self.path.lstrip('.')}` {self.args[0]}" if self.path else f"it {self.args[0]}"
+
+
+def encode(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, tuple):
+        return [encode(item) for item in value]
+    if isinstance(value, dict):
+        return {key: encode(item) for key, item in value.items()}
+    return {name: encode(getattr(value, name)) for name in _field_names(value.__class__)}
+
+
+def decode(kind: type[T], data: Any) -> T:
+    """Build a `kind` from JSON data. Fields that it does not know are ignored."""
+    return _decoder(typing.cast(Any, kind))(data)
+
+
+@functools.cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind))
+
+
+@functools.cache
+def _decoder(kind: Any) -> Decoder:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        return _record(kind)
+    if origin in (types.UnionType, typing.Union):
+        (present,) = (_decoder(option) for option in arguments if option is not type(None))
+        return lambda data: None if data is None else present(data)
+    if origin is tuple:
+        item = _decoder(arguments[0])
+        return lambda data: tuple(_at(index, item, each) for index, each in enumerate(_expect(data, list, "a list")))
+    if origin is dict:
+        item = _decoder(arguments[1])
+        return lambda data: {key: _at(key, item, each) for key, each in _expect(data, dict, "an object").items()}
+    if origin is Literal:
+        return functools.partial(_choice, arguments)
+    if kind is float:
+        return lambda data: float(data) if type(data) is int else _expect(data, float, "a number")
+    description = {int: "a whole number", str: "a string", bool: "true or false"}[kind]
+    return lambda data: _expect(data, kind, description)
+
+
+def _record(kind: Any) -> Decoder:
+    hints = typing.get_type_hints(kind)
+    fields = [
+        (field.name, _decoder(hints[field.name]), field.default is dataclasses.MISSING)
+        for field in dataclasses.fields(kind)
+    ]
+
+    def build(data: Any) -> Any:
+        _expect(data, dict, "an object")
+        found = {}
+        for name, decoder, required in fields:
+            if name in data:
+                found[name] = _at(name, decoder, data[name])
+            elif required:
+                raise DecodeError(f"has no `{name}`")
+        return kind(**found)
+
+    return build
+
+
+def _at(key: int | str, decoder: Decoder, data: Any) -> Any:
+    try:
+        return decoder(data)
+    except DecodeError as error:
+        error.path = (f"[{key}]" if isinstance(key, int) else f".{key}") + error.path
+        raise
+
+
+def _expect(data: Any, kind: type, description: str) -> Any:
+    if type(data) is not kind:
+        raise DecodeError(f"should be {description}")
+    return data
+
+
+def _choice(choices: tuple[str, ...], data: Any) -> Any:
+    if data not in choices:
+        raise DecodeError(f"should be one of {', '.join(choices)}")
+    return data

@@ -1,0 +1,45 @@
+"""Everything that an analysis finds out, as one value."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from shardflow.model.values import Collective, Equation, Finding, Frame, Gap, Memory, Port, Reshard, Source, Value
+
+
+@dataclass(frozen=True, repr=False)
+class Facts:
+    """The data of a report, which the layers below `Report` read."""
+
+    jax: str
+    name: str
+    source: Source
+    platform: str
+    mesh: dict[str, int]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    constants: tuple[Value, ...]
+    equations: tuple[Equation, ...]
+    collectives: tuple[Collective, ...]
+    reshards: tuple[Reshard, ...]
+    findings: tuple[Finding, ...]
+    incomplete: tuple[Gap, ...]
+    memory: Memory
+    stacks: tuple[tuple[Frame, ...], ...]
+
+    @cached_property
+    def values(self) -> dict[int, Value]:
+        """Each value by its id."""
+        found: dict[int, Value] = {value.id: value for value in (*self.inputs, *self.constants)}
+        for equation in self.equations:
+            found.update((value.id, value) for value in (*equation.arguments, *equation.outputs))
+        return found
+
+
+def ancestors(facts: Facts, equation: Equation) -> Iterator[Equation]:
+    """The calls and loops around `equation`, innermost first."""
+    while equation.parent is not None:
+        equation = facts.equations[equation.parent]
+        yield equation

@@ -1,0 +1,72 @@
+"""Checks that the parts of a loaded report refer to each other properly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from shardflow.model.facts import Facts
+from shardflow.model.mesh import Mesh, Request, axes_in, part_of
+from shardflow.model.values import Value
+
+
+def problems(facts: Facts) -> Iterator[str]:
+    """What is inconsistent in `facts`. Stop at the first: later checks rely on earlier ones."""
+    if not facts.mesh or min(facts.mesh.values()) < 1:
+        yield "its mesh needs axes of size 1 or more"
+    values, equations = facts.values, range(len(facts.equations))
+    for value in (*values.values(), *facts.outputs):
+        yield from _value_problems(value, facts.mesh)
+    yield from _missing("an output", "value", (port.id for port in facts.outputs), values)
+    for index, equation in enumerate(facts.equations):
+        owner = f"equation {index}"
+        if equation.id != index:
+            yield f"{owner} has the id {equation.id}"
+        linked = [end for link in equation.links for end in (link.source, link.target)]
+        yield from _missing(owner, "value", (*equation.inputs, *linked), values)
+        yield from _missing(owner, "parent", [equation.parent], range(index))
+        yield from _missing(owner, "stack", [equation.stack], range(len(facts.stacks)))
+    for index, collective in enumerate(facts.collectives):
+        owner = f"collective {index}"
+        yield from _missing(owner, "equation", [collective.equation], equations)
+        yield from _missing(owner, "value", [collective.value], values)
+        yield from _axis_problems(owner, collective.axes, facts.mesh)
+        if collective.group_size < 1 or collective.bytes < 0 or (collective.count or 0) < 0:
+            yield f"{owner} has an impossible size or count"
+    for index, reshard in enumerate(facts.reshards):
+        owner = f"reshard {index}"
+        yield from _missing(owner, "equation", [reshard.equation], equations)
+        yield from _missing(owner, "value", [reshard.value], values)
+        yield from _missing(owner, "collective", reshard.collectives, range(len(facts.collectives)))
+        for spec in (reshard.before, reshard.after):
+            yield from _spec_problems(owner, spec, values[reshard.value], facts.mesh)
+    yield from _missing("a gap", "equation", (gap.equation for gap in facts.incomplete), equations)
+
+
+def _missing(owner: str, kind: str, ids: Iterable[int | None], known: range | dict[int, Value]) -> Iterator[str]:
+    for each in ids:
+        if each is not None and each not in known:
+            yield f"{owner} refers to {kind} {each}, which is not there"
+
+
+def _value_problems(value: Value, mesh: Mesh) -> Iterator[str]:
+    owner = f"value {value.id}"
+    if len(value.names) != len(value.shape):
+        yield f"{owner} does not have one name for each dimension"
+    yield from _spec_problems(owner, value.spec, value, mesh)
+    yield from _spec_problems(owner, value.requested, value, mesh)
+
+
+def _spec_problems(owner: str, spec: Request | None, value: Value, mesh: Mesh) -> Iterator[str]:
+    if spec is not None and len(spec) != len(value.shape):
+        yield f"{owner} has a spec of the wrong rank"
+    yield from _axis_problems(owner, axes_in(spec), mesh)
+
+
+def _axis_problems(owner: str, axes: Iterable[str], mesh: Mesh) -> Iterator[str]:
+    for axis in axes:
+        try:
+            part = part_of(axis, mesh)
+        except KeyError:
+            part = None
+        if part is None or part.size < 1 or part.before < 1:
+            yield f"{owner} uses the axis `{axis}`, which is not in the mesh"

@@ -1,0 +1,43 @@
+"""Element types and byte counts."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+
+_KEY_BITS = {"key<fry>": 64, "key<fry4>": 128, "key<rbg>": 128, "key<urbg>": 128, "key<phx2>": 32, "key<phx4>": 64}
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+
+
+@functools.cache
+def bits_of(dtype: str) -> int:
+    """The width of one element, by its NumPy name. Tokens and other types that hold no data have none."""
+    if dtype == "bool":
+        return 8
+    if dtype.startswith("key<"):
+        return _KEY_BITS.get(dtype, 64)
+    width = re.search(r"\d+", dtype)
+    return int(width[0]) if width else 0
+
+
+def bytes_of(shape: Sequence[int], dtype: str) -> int:
+    """The size of an array. Sub-byte elements are packed."""
+    return -(-math.prod(shape) * bits_of(dtype) // 8)
+
+
+def format_bytes(size: float) -> str:
+    for unit in _UNITS:
+        if size < 1024 or unit == _UNITS[-1]:
+            break
+        size /= 1024
+    return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
+
+
+def short_dtype(dtype: str) -> str:
+    """`bfloat16` as `bf16`, the way that a jaxpr prints it."""
+    for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
+        if dtype.startswith(long):
+            return short + dtype.removeprefix(long)
+    return dtype

@@ -1,0 +1,156 @@
+"""The frozen values in a report. `docs/report-format.md` describes each field."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardflow.model.mesh import Axes, Request, Shape, Spec
+
+Origin = Literal["explicit", "inferred", "derived", "unknown"]
+Phase = Literal["forward", "backward", "remat"]
+LinkKind = Literal["same", "slice", "stack", "carry", "enter", "leave", "opaque"]
+Place = Literal["operand", "result", "boundary", "carry", "output"]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """A place in the user's code. Columns count UTF-8 bytes from 0, and span the first line of the expression."""
+
+    file: str
+    line: int
+    function: str
+    column: int | None = None
+    end_column: int | None = None
+
+    @property
+    def source(self) -> Source:
+        return Source(self.file, self.line)
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    id: int
+    shape: Shape
+    local_shape: Shape | None
+    dtype: str
+    spec: Spec | None
+    names: tuple[str | None, ...]
+    unreduced: Axes
+    manual: Axes
+    memory_kind: str
+    origin: Origin
+    requested: Request | None
+
+
+@dataclass(frozen=True, slots=True)
+class Port(Value):
+    """An input or an output of the program."""
+
+    path: str
+    donated: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    """How a value passes into, out of or round the body of a call, loop, branch or `shard_map`.
+
+    `same` keeps the shape, `slice` drops the leading dimension and `stack` adds one, `carry` goes round a loop, `enter`
+    and `leave` cross a `shard_map` that makes the axes `manual` and splits the value by `spec`, and `opaque` says only
+    that data may flow.
+    """
+
+    source: int
+    target: int
+    kind: LinkKind
+    spec: Spec | None = None
+    manual: Axes = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Equation:
+    id: int
+    parent: int | None
+    primitive: str
+    phase: Phase
+    source: Source
+    inputs: tuple[int, ...]
+    outputs: tuple[Value, ...]
+    stack: int
+    scope: str = ""
+    label: str | None = None
+    rule: str | None = None
+    length: int | None = None
+    arguments: tuple[Value, ...] = ()
+    links: tuple[Link, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    kind: str
+    opcode: str
+    axes: Axes
+    group_size: int
+    dtype: str
+    bytes: int
+    count: int | None
+    implicit: bool
+    equation: int | None
+    source: Source
+    value: int | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reshard:
+    value: int
+    equation: int | None
+    before: Spec | None
+    after: Spec | None
+    collectives: tuple[int, ...]
+    where: Place
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """A place where the analysis is incomplete, and why."""
+
+    reason: str
+    equation: int | None
+    source: Source
+
+
+@dataclass(frozen=True, slots=True)
+class Related:
+    file: str
+    line: int
+    label: str
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    rule: str
+    name: str
+    severity: Literal["error", "warning", "info"]
+    message: str
+    help: str
+    source: Source
+    related: tuple[Related, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    """Bytes on one device, or None where they are not known."""
+
+    arguments: int | None
+    outputs: int | None
+    peak: int | None = None

@@ -1,0 +1,59 @@
+"""A function with its arguments, kept for later."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardflow.errors import ShardflowError, did_you_mean
+
+JIT_OPTIONS = (
+    "in_shardings",
+    "out_shardings",
+    "static_argnums",
+    "static_argnames",
+    "donate_argnums",
+    "donate_argnames",
+)
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Program:
+    """The arguments of `shardflow.analyze`, as a value. A command-line target may return one."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    mesh: Any
+    kwargs: Mapping[str, Any]
+    jit_options: Mapping[str, Any]
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *args: Any,
+        mesh: Any = None,
+        kwargs: Mapping[str, Any] | None = None,
+        **jit_options: Any,
+    ) -> None:
+        if not callable(fn):
+            raise ShardflowError(f"Expected a function to analyse, and got {type(fn).__name__}. Pass `fn`, not `fn(x)`.")
+        if kwargs is not None and not isinstance(kwargs, Mapping):
+            raise ShardflowError(f"`kwargs` should be a dict of keyword arguments, and is {type(kwargs).__name__}.")
+        for option in jit_options:
+            if option not in JIT_OPTIONS:
+                hint = did_you_mean(option, (*JIT_OPTIONS, "mesh", "kwargs"))
+                raise ShardflowError(
+                    f"There is no option `{option}`.{hint} The function's own keyword arguments go in `kwargs={{...}}`."
+                )
+        vars(self).update(fn=fn, args=args, mesh=mesh, kwargs=dict(kwargs or {}), jit_options=jit_options)
+
+    def __repr__(self) -> str:
+        return f"Program({getattr(self.fn, '__name__', type(self.fn).__name__)}, {len(self.args)} arguments)"
+
+
+def replaced(program: Program, **changes: Any) -> Program:
+    copy = object.__new__(Program)
+    vars(copy).update(vars(program), **changes)
+    return copy

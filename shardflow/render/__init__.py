@@ -1,0 +1,1 @@
+"""Reports as text, Markdown and pictures. Nothing here imports JAX."""

@@ -1,0 +1,70 @@
+"""The short phrases that every format uses."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from shardflow.model.facts import Facts
+from shardflow.model.mesh import Axes, format_spec
+from shardflow.model.sizes import format_bytes, short_dtype
+from shardflow.model.values import Collective, Equation, Reshard, Value
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it stays on its line and moves no cursor."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def axes_text(axes: Axes) -> str:
+    return ",".join(axes) or "-"
+
+
+def type_text(value: Value) -> str:
+    return f"{short_dtype(value.dtype)}[{','.join(map(str, value.shape))}]"
+
+
+def layout_text(value: Value) -> str:
+    extras = [f"unreduced over {axes_text(value.unreduced)}"] if value.unreduced else []
+    extras += [value.memory_kind] if value.memory_kind != "device" else []
+    return ", ".join([format_spec(value.spec), *extras])
+
+
+def value_text(value: Value) -> str:
+    return f"{type_text(value)} {layout_text(value)}"
+
+
+def runs_text(count: int | None) -> str:
+    return "×?" if count is None else f"×{count:,}"
+
+
+def traffic_text(size: int, *, open_ended: bool) -> str:
+    return ("≥ " if open_ended else "") + format_bytes(size)
+
+
+def collective_text(collective: Collective) -> str:
+    runs = "" if collective.count == 1 else f" {runs_text(collective.count)}"
+    return f"{collective.kind} over {axes_text(collective.axes)}, {format_bytes(collective.bytes)}{runs}"
+
+
+def reshard_text(reshard: Reshard) -> str:
+    return f"{format_spec(reshard.before)} → {format_spec(reshard.after)}"
+
+
+def equation_text(equation: Equation) -> str:
+    if equation.length is not None:
+        return f"{equation.primitive} ×{equation.length:,}"
+    return f"{equation.primitive} {equation.label}" if equation.label else equation.primitive
+
+
+def mesh_text(facts: Facts) -> str:
+    """Axes of size 1 shard nothing, and large codebases have a dozen."""
+    axes = {name: size for name, size in facts.mesh.items() if size > 1} or facts.mesh
+    sizes = " × ".join(f"{name}={size}" for name, size in axes.items())
+    return f"{sizes} ({counted(math.prod(facts.mesh.values()), 'device')})"

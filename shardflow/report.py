@@ -1,0 +1,96 @@
+"""The result of an analysis, and its file format. Nothing here imports JAX."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from shardflow.errors import ShardflowError
+from shardflow.files import StrPath, read_text, write_atomically
+from shardflow.graph import build_graph
+from shardflow.model import codec
+from shardflow.model.facts import Facts
+from shardflow.model.integrity import problems
+from shardflow.render import text
+
+if TYPE_CHECKING:
+    import networkx
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, repr=False)
+class Report(Facts):
+    """How a program is sharded and what it communicates. `docs/report-format.md` describes each attribute."""
+
+    @cached_property
+    def graph(self) -> networkx.MultiDiGraph[str]:
+        """The dataflow, through calls and loops. `docs/graph.md` lists its attributes."""
+        return build_graph(self)
+
+    def to_text(self, *, equations: bool = False) -> str:
+        """The summary that `print` shows, followed by every equation if `equations` is set."""
+        return text.plain(text.report(self, equations=equations))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON data."""
+        return {"format": FORMAT, **codec.encode(self)}
+
+    def save(self, path: StrPath) -> None:
+        """Write the report as JSON, for `shardflow.load` and for the command line."""
+        write_atomically(path, to_json(self))
+
+    def to_dot(self) -> str:
+        """The picture as Graphviz source."""
+        from shardflow.render import dot
+
+        return dot.to_dot(self)
+
+    def render(self, path: StrPath) -> None:
+        """Draw the report as `.svg`, `.png` or `.dot`, by the suffix of `path`."""
+        from shardflow.render import picture
+
+        picture.write_picture(self, path)
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def __repr__(self) -> str:
+        return f"<Report of {self.name}: {len(self.equations)} equations, {len(self.collectives)} collectives>"
+
+
+def to_json(report: Report) -> str:
+    """One line for each entry of a list, so that the file can be searched and compared."""
+
+    def written(value: Any) -> str:
+        if isinstance(value, list) and value:
+            return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        return json.dumps(value)
+
+    return "{\n" + ",\n".join(f'  "{key}": {written(value)}' for key, value in report.to_dict().items()) + "\n}\n"
+
+
+def load(path: StrPath) -> Report:
+    """Read a report that `Report.save` or `shardflow analyze --format json` wrote."""
+    again = "Write it again with `shardflow analyze TARGET -o FILE.json`."
+    try:
+        data = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise ShardflowError(f"{path} is damaged, or is not JSON: {error}. {again}") from None
+    version = data.get("format") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise ShardflowError(f"{path} is not a shardflow report: it has no `format` number. {again}")
+    if version > FORMAT:
+        raise ShardflowError(
+            f"{path} has format {version}, which is newer than the format {FORMAT} that this shardflow reads. "
+            "Upgrade shardflow."
+        )
+    try:
+        report = codec.decode(Report, data)
+    except codec.DecodeError as error:
+        raise ShardflowError(f"{path} is damaged: {error}. {again}") from None
+    if problem := next(problems(report), None):
+        raise ShardflowError(f"{path} is damaged: {problem}. {again}")
+    return report
