@@ -21,6 +21,8 @@ class Flow(NamedTuple):
     value: Value
     kind: str
     reshard: Reshard | None
+    becomes: int | None = None
+    """The value at the other end of a link."""
 
 
 def makers(facts: Facts) -> dict[int, str]:
@@ -53,7 +55,7 @@ def flows(facts: Facts) -> Iterator[Flow]:
         for link in equation.links:
             if link.source in nodes:
                 moved = reshards.get((link.source, equation.id, link.kind == "carry")) if linked else None
-                yield Flow(nodes[link.source], nodes[link.target], values[link.source], link.kind, moved)
+                yield Flow(nodes[link.source], nodes[link.target], values[link.source], link.kind, moved, link.target)
     for index, port in enumerate(facts.outputs):
         if port.id in nodes:
             yield Flow(nodes[port.id], f"output:{index}", values[port.id], "output", leaving.get((port.id, port.spec)))
@@ -73,6 +75,9 @@ def build_graph(facts: Facts) -> networkx.MultiDiGraph[str]:
     collectives: dict[int | None, list[Collective]] = defaultdict(list)
     for collective in facts.collectives:
         collectives[collective.equation].append(collective)
+    reshards: dict[int | None, list[Reshard]] = defaultdict(list)
+    for reshard in facts.reshards:
+        reshards[reshard.equation].append(reshard)
     for equation in facts.equations:
         graph.add_node(
             f"equation:{equation.id}",
@@ -82,6 +87,7 @@ def build_graph(facts: Facts) -> networkx.MultiDiGraph[str]:
             phase=equation.phase,
             source=equation.source,
             collectives=tuple(collectives.get(equation.id, ())),
+            reshards=tuple(reshards.get(equation.id, ())),
         )
         for value in equation.arguments:
             graph.add_node(f"argument:{value.id}", kind="argument", value=value, equation=equation)

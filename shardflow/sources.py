@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from shardflow.errors import ShardflowError
 from shardflow.model.values import Frame
 
 LIBRARIES = frozenset({"equinox", "flax", "haliax", "jax", "jaxlib", "jaxtyping", "optax", "shardflow"})
@@ -47,6 +50,17 @@ class Sources:
         if len(frames) > 20:
             frames[10:-10] = [f"  ... {len(frames) - 20} more frames\n"]
         return f"{''.join(frames)}{type(error).__name__}: {error}".rstrip()
+
+
+@contextlib.contextmanager
+def blaming_user_code(headline: str) -> Iterator[None]:
+    """Turn what the block raises into an error that shows the user's frames. A call of `sys.exit` is a failure too."""
+    try:
+        yield
+    except ShardflowError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ShardflowError(f"{headline}\n{Sources().describe(error)}") from error
 
 
 def display_path(filename: str) -> str:

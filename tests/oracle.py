@@ -88,4 +88,4 @@ def typed_specs(fn, args, mesh):
         return tuple(tuple(name for name in axes if mesh.shape[name] > 1) for axes in names)
 
     with jax.set_mesh(mesh):
-        return list(visit(jax.jit(getattr(fn, "__wrapped__", fn)).trace(*args).jaxpr.jaxpr))
+        return list(visit((fn if hasattr(fn, "trace") else jax.jit(fn)).trace(*args).jaxpr.jaxpr))

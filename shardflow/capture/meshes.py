@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from shardflow.capture.specs import sizes_of
 from shardflow.errors import ShardflowError
 from shardflow.model.mesh import checked_mesh
 
-JaxMesh = Mesh | AbstractMesh
+JaxMesh: TypeAlias = Mesh | AbstractMesh
 
 
 def as_jax_mesh(mesh: Any) -> JaxMesh:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +24,7 @@ from shardflow.errors import ShardflowError
 from shardflow.model.mesh import format_mesh
 from shardflow.outline import Outline
 from shardflow.program import Program
-from shardflow.sources import Sources
+from shardflow.sources import Sources, blaming_user_code
 
 # A trace depends on things that are not in JAX's cache key, such as Flax's logical axis rules. With a new value here
 # for each analysis, no earlier trace is reused, and none of ours is handed to the user later.
@@ -80,11 +79,11 @@ def _capture_on(mesh: JaxMesh, call: Call, ambient: JaxMesh | None, sources: Sou
     with in_force(mesh, ambient) as concrete:
         progress.stage("Tracing")
         bound = bound_to(call, concrete)
-        with _blaming_the_program("traced", sources):
+        with blaming_user_code("The function could not be traced."):
             program = _trace(bound)
         progress.stage("Lowering")
         outline, tagged = outline_of(program, sizes, sources.definition_of(call.fn), sources)
-        with _blaming_the_program("lowered", sources):
+        with blaming_user_code("The function could not be lowered."):
             lowered = lower(program, tagged, tuple(sizes))
     if lowered.job.devices != math.prod(sizes.values()):
         raise ShardflowError(
@@ -98,16 +97,6 @@ def _capture_on(mesh: JaxMesh, call: Call, ambient: JaxMesh | None, sources: Sou
 
 def _trace(call: Call) -> TracedProgram:
     return TracedProgram(jax.jit(call.fn, **call.options).trace(*call.args, **call.kwargs))
-
-
-@contextlib.contextmanager
-def _blaming_the_program(verb: str, sources: Sources) -> Iterator[None]:
-    try:
-        yield
-    except ShardflowError:
-        raise
-    except Exception as error:
-        raise ShardflowError(f"The function could not be {verb}.\n{sources.describe(error)}") from error
 
 
 def _closed_over(call: Call, ambient: JaxMesh | None, sources: Sources) -> JaxMesh:
@@ -141,7 +130,7 @@ def _other_mesh(tried: JaxMesh, call: Call, own: list[JaxMesh], ambient: JaxMesh
 
 def _meshes_inside(jaxpr: Any) -> list[JaxMesh]:
     found: dict[int, Any] = {}
-    pending, seen = [jaxpr], set()
+    pending, seen = [jaxpr], set[int]()
     while pending:
         body = pending.pop()
         values = [getattr(const, "sharding", None) for const in getattr(body, "consts", ())]

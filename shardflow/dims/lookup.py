@@ -10,7 +10,10 @@ from shardflow.dims.table import RULES, Op
 def rule_of(primitive: str, op: Op) -> DimRule | None:
     """The rule for one use of a primitive, or None when it has no rule that fits these operands."""
     maker = RULES.get(primitive)
-    rule = maker(op) if maker else None
+    try:
+        rule = maker(op) if maker else None
+    except (AttributeError, LookupError, ValueError):  # another library's primitive may have the name of one of JAX's
+        return None
     return rule if rule is not None and fits(rule, op) else None
 
 

@@ -136,6 +136,19 @@ def checked_mesh(sizes: Mapping[str, int]) -> dict[str, int]:
     return mesh
 
 
+def parse_mesh(text: str) -> dict[str, int]:
+    """Read `data=64,model=8`."""
+    sizes: dict[str, int] = {}
+    for entry in filter(str.strip, text.split(",")):
+        name, _, size = (part.strip() for part in entry.rpartition("="))
+        if not name or not re.fullmatch(r"-?\d{1,18}", size):
+            raise ShardflowError(f"Cannot read `{entry.strip()}` as a mesh axis. Write a mesh like data=64,model=8.")
+        if name in sizes:
+            raise ShardflowError(f"The mesh has the axis `{name}` twice. Give each axis once.")
+        sizes[name] = int(size)
+    return checked_mesh(sizes)
+
+
 def format_mesh(mesh: Mesh) -> str:
     """The mesh as `--mesh` takes it."""
     return ",".join(f"{name}={size}" for name, size in mesh.items())

@@ -104,7 +104,7 @@ def _need(facts: Facts, collective: Collective) -> str:
     if collective.equation is None:
         return "output"
     equation = facts.equations[collective.equation]
-    return equation.primitive + (" (backward)" if equation.phase == "backward" else "")
+    return equation.primitive + words.phase_text(equation)
 
 
 def _ports(facts: Facts) -> Table:

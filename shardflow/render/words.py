@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
+from collections.abc import Iterable
 
 from shardflow.model.facts import Facts
 from shardflow.model.mesh import Axes, format_spec
@@ -51,6 +53,16 @@ def traffic_text(size: int, *, open_ended: bool) -> str:
 def collective_text(collective: Collective) -> str:
     runs = "" if collective.count == 1 else f" {runs_text(collective.count)}"
     return f"{collective.kind} over {axes_text(collective.axes)}, {format_bytes(collective.bytes)}{runs}"
+
+
+def collectives_text(collectives: Iterable[Collective]) -> list[str]:
+    """One phrase for each, with equal ones counted."""
+    counts = Counter(map(collective_text, collectives))
+    return [text if count == 1 else f"{count} × {text}" for text, count in counts.items()]
+
+
+def phase_text(equation: Equation) -> str:
+    return "" if equation.phase == "forward" else f" ({equation.phase})"
 
 
 def reshard_text(reshard: Reshard) -> str:

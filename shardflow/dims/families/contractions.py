@@ -13,7 +13,7 @@ def _dot(op: Op, numbers: Any) -> tuple[list[Any], list[Any], list[Any], list[in
     (left_summed, right_summed), (left_batch, right_batch) = numbers
     shared = dict(zip((*right_summed, *right_batch), (*left_summed, *left_batch), strict=True))
     left = dims_of(op.inputs[0])
-    right = [shared.get(dim, ("right", dim)) for dim in dims_of(op.inputs[1])]
+    right = [shared.get(dim, f"right{dim}") for dim in dims_of(op.inputs[1])]
     free = [dim for dim in (*left, *right) if dim not in shared.values()]
     return left, right, [*left_batch, *free], list(left_summed)
 

@@ -31,7 +31,7 @@ def _windows(
 
     `batching` maps a dimension of the indices to the operand's dimension that it runs along with.
     """
-    rows = [batching.get(dim, ("row", dim)) for dim in dims_of(op.inputs[1])[:-1]]
+    rows = [batching.get(dim, f"row{dim}") for dim in dims_of(op.inputs[1])[:-1]]
     window = [dim for dim in dims_of(op.inputs[0]) if dim not in collapsed and dim not in batching.values()]
     next_row, next_window = iter(rows), iter(window)
     slices = [next(next_window) if position in window_at else next(next_row) for position in range(rank)]

@@ -1,0 +1,1 @@
+"""The `shardflow` command. JAX is imported only when a target needs it."""

@@ -1,0 +1,62 @@
+"""`shardflow analyze`."""
+
+from __future__ import annotations
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardflow.cli import options, terminal
+from shardflow.cli.targets import reports_of
+from shardflow.files import check_writable, write_atomically
+from shardflow.render import markdown, text
+from shardflow.report import Report, to_json
+
+
+class Format(enum.StrEnum):
+    text = "text"
+    json = "json"
+    markdown = "markdown"
+
+
+_BY_SUFFIX = {".json": Format.json, ".md": Format.markdown}
+
+
+def command(
+    target: options.Target,
+    form: Annotated[
+        Format | None,
+        typer.Option("--format", case_sensitive=False, help="By default text, or what the suffix of FILE suggests."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the report to this file.")
+    ] = None,
+    equations: Annotated[bool, typer.Option("--equations", help="List every collective and equation.")] = False,
+    mesh: options.MeshText = None,
+    devices: options.Devices = None,
+) -> None:
+    """Report what TARGET communicates, and on which lines."""
+    if output is not None:
+        check_writable(output)
+    form = form or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.text)
+    reports = reports_of(target, mesh=options.mesh_from(mesh), devices=devices)
+
+    def written(report: Report) -> str:
+        if form is Format.json:
+            return to_json(report)
+        if form is Format.markdown:
+            return markdown.report(report, equations=equations)
+        return report.to_text(equations=equations) + "\n"
+
+    if output is not None:
+        for report, path in zip(reports, options.destinations(output, len(reports)), strict=True):
+            write_atomically(path, written(report))
+            terminal.note(f"Wrote {path}")
+    elif form is Format.text:
+        terminal.show(*(text.report(report, equations=equations) for report in reports))
+    elif form is Format.json and len(reports) > 1:
+        terminal.write(f"[\n{','.join(map(written, reports))}]\n")
+    else:
+        terminal.write("\n".join(map(written, reports)))

@@ -1,0 +1,65 @@
+"""The commands, and what becomes of their errors."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.metadata
+import os
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from shardflow.cli import analyze, render, terminal
+from shardflow.errors import ShardflowError
+
+COULD_NOT_ANALYSE = 2
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("analyze")(analyze.command)
+app.command("render")(render.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"shardflow {importlib.metadata.version('shardflow')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """See how a JAX program is sharded and what it communicates, on a mesh of any size, without running it."""
+
+
+def main() -> None:
+    # Python's own status for an uncaught exception is 1, which here would mean "findings".
+    try:
+        app(prog_name="shardflow")
+    except ShardflowError as error:
+        terminal.error(str(error))
+        sys.exit(COULD_NOT_ANALYSE)
+    except Exception:
+        traceback.print_exc()
+        terminal.error("shardflow itself failed. Please report this, with the traceback above.")
+        sys.exit(COULD_NOT_ANALYSE)
+    finally:
+        _flush()
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:  # the reader has gone, as `head` does, and Python would complain of it again on the way out
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,32 @@
+"""The arguments and options that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardflow.model.mesh import parse_mesh
+
+Target = Annotated[
+    str,
+    typer.Argument(metavar="TARGET", help="file.py:name, package.module:name or a saved report.", show_default=False),
+]
+MeshText = Annotated[
+    str | None,
+    typer.Option("--mesh", metavar="AXES", help="The mesh to analyse on, such as data=64,model=8.", show_default=False),
+]
+Devices = Annotated[
+    int | None,
+    typer.Option("--devices", metavar="N", help="How many devices jax.devices() gives the target.  [default: 8]"),
+]
+
+
+def mesh_from(text: str | None) -> dict[str, int] | None:
+    return None if text is None else parse_mesh(text)
+
+
+def destinations(path: Path, count: int) -> list[Path]:
+    """One file for each program of a target: `step.svg`, or else `step-1.svg`, `step-2.svg` and so on."""
+    return [path] if count == 1 else [path.with_stem(f"{path.stem}-{number}") for number in range(1, count + 1)]

@@ -1,0 +1,116 @@
+"""From a TARGET on the command line to its reports."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from shardflow import progress
+from shardflow.cli import environment, terminal
+from shardflow.cli.modules import attribute_of, imported
+from shardflow.errors import ShardflowError
+from shardflow.model.mesh import Mesh, format_mesh
+from shardflow.program import Program
+from shardflow.report import Report, load
+from shardflow.sources import blaming_user_code
+
+_FORMS = "`(fn, args)`, `(fn, args, mesh)` or a `shardflow.Program`"
+
+
+def split_target(target: str) -> tuple[str, str | None]:
+    """The file or module, and the name in it. A colon may also be a part of a path, as after a drive letter."""
+    target = target.strip()
+    place, colon, name = target.rpartition(":")
+    if not colon or "/" in name or "\\" in name or _is_file(target):
+        return target, None
+    return place.rstrip(": "), name.strip() or None
+
+
+def reports_of(target: str, *, mesh: Mesh | None, devices: int | None) -> list[Report]:
+    place, name = split_target(target)
+    if name is None and not place.lower().endswith(".py"):
+        return [_saved(place, mesh)]
+    environment.prepare(devices)
+    with terminal.stdout_diverted(), terminal.working(f"Loading {target}"), imported(place) as module:
+        environment.reclaim()
+        found = attribute_of(module, place, name)
+        from shardflow.analysis import analyze
+
+        with contextlib.closing(_programs(found, target, mesh)) as programs:
+            reports = [analyze(program, mesh=mesh) for program in programs]
+    if not reports:
+        raise ShardflowError(f"`{target}` yielded nothing. It should yield {_FORMS}.")
+    return reports
+
+
+def _is_file(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return Path(path).is_file()
+    return False
+
+
+def _saved(path: str, mesh: Mesh | None) -> Report:
+    if not _is_file(path) and not path.lower().endswith(".json") and not path.startswith("/dev/"):
+        raise ShardflowError(f"`{path}` is not a file. A target is `file.py:name`, `module:name` or a saved report.")
+    report = load(path)
+    if mesh is not None and list(mesh.items()) != list(report.mesh.items()):
+        raise ShardflowError(
+            f"{path} is a saved report for the mesh {format_mesh(report.mesh)}. To see another mesh, give the Python "
+            "target that it was made from."
+        )
+    return report
+
+
+def _programs(found: Any, target: str, mesh: Mesh | None) -> Any:
+    """A generator of the target's programs. Whatever contexts it has open stay open until the next is asked for."""
+    with blaming_user_code(f"`{target}` failed."), contextlib.ExitStack() as stack:
+        result = found(**_arguments(found, target, mesh)) if callable(found) else found
+        if isinstance(result, contextlib.AbstractContextManager):
+            result = stack.enter_context(result)
+        if inspect.isgenerator(result):
+            stack.callback(result.close)
+        several = isinstance(result, Iterator) or (isinstance(result, list) and not any(map(callable, result[:1])))
+        for each in result if several else [result]:
+            yield _as_program(each, target)
+            progress.stage(f"Loading {target}")
+
+
+def _arguments(function: Any, target: str, mesh: Mesh | None) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    required = [
+        name
+        for name, each in parameters.items()
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    if others := [name for name in required if name != "mesh"]:
+        raise ShardflowError(
+            f"`{target}` needs the argument `{others[0]}`. A target takes nothing, or only `mesh`, and returns {_FORMS}. "
+            "Write one that returns this function with its arguments."
+        )
+    if mesh is None and required:
+        raise ShardflowError(f"`{target}` takes a mesh, and none is given. Add one, such as `--mesh data=4,model=2`.")
+    if mesh is None or "mesh" not in parameters:
+        return {}
+    from shardflow.capture.meshes import as_jax_mesh
+
+    return {"mesh": as_jax_mesh(mesh)}
+
+
+def _as_program(result: Any, target: str) -> Program:
+    if isinstance(result, Program):
+        return result
+    if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not callable(result[0]):
+        raise ShardflowError(f"`{target}` gave {_kind(result)}. It should return or yield {_FORMS}.")
+    fn, args, *mesh = result
+    if not isinstance(args, tuple | list):
+        raise ShardflowError(f"`{target}` gave {_kind(args)} as the arguments. Put them in a tuple, such as `(x,)`.")
+    return Program(fn, *args, mesh=mesh[0] if mesh else None)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(type(each).__name__ for each in value[:5])})"
+    return "None" if value is None else f"a {type(value).__name__}"

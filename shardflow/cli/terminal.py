@@ -1,0 +1,70 @@
+"""Results go to stdout. Progress, errors and whatever a target prints go to stderr."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.text import Text
+
+from shardflow import progress
+from shardflow.render.words import printable
+
+
+def show(*blocks: list[Text]) -> None:
+    """Print styled lines, with an empty one between blocks."""
+    _tolerate_any_text()
+    console = Console(highlight=False, soft_wrap=True)
+    console.print(Text("\n\n").join(Text("\n").join(block) for block in blocks))
+
+
+def write(text: str) -> None:
+    _tolerate_any_text()
+    sys.stdout.write(text)
+
+
+def note(message: str) -> None:
+    _stderr().print(Text(printable(message)))
+
+
+def error(message: str) -> None:
+    _stderr().print(Text.assemble(("error: ", "bold red"), "\n".join(map(printable, message.splitlines()))))
+
+
+@contextlib.contextmanager
+def working(description: str) -> Iterator[None]:
+    """Show the current stage while the block runs, if a person is watching."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    with _stderr().status(Text(printable(description))) as status:
+        with progress.listening(lambda stage: status.update(Text(printable(stage)))):
+            yield
+
+
+@contextlib.contextmanager
+def stdout_diverted() -> Iterator[None]:
+    """Send all that is written to stdout to stderr, from native code and child processes too."""
+    sys.stdout.flush()
+    kept, original = os.dup(1), sys.stdout
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        original.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _stderr() -> Console:
+    return Console(file=sys.stderr, highlight=False, soft_wrap=True)
+
+
+def _tolerate_any_text() -> None:
+    """A CI runner's stdout may be ASCII, and a report has `×` in it."""
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")

@@ -1,0 +1,158 @@
+"""A report as the boxes and arrows of a picture, with nothing left out."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardflow.graph import flows
+from shardflow.model.facts import Facts
+from shardflow.model.values import Collective, Equation, Reshard, Value
+from shardflow.render import words
+
+Kind = Literal["input", "output", "constant", "equation", "crossing", "reshard"]
+
+
+@dataclass(eq=False)
+class Box:
+    kind: Kind
+    title: str
+    values: tuple[Value, ...] = ()
+    equation: Equation | None = None
+    """The equation that the box shows, or that needs the reshard."""
+    region: int | None = None
+    """The loop, branch or `shard_map` that it is drawn in."""
+    collectives: list[Collective] = field(default_factory=list)
+    reshards: list[Reshard] = field(default_factory=list)
+    copies: int = 1
+    """How many like it the box stands for."""
+
+
+@dataclass(frozen=True)
+class Arrow:
+    source: Box
+    target: Box
+    kind: Literal["direct", "folded", "back"] = "direct"
+    """`folded` passes through equations that are left out, and `back` leads to the next trip or layer."""
+
+
+@dataclass
+class Diagram:
+    boxes: list[Box]
+    arrows: list[Arrow]
+    note: str = ""
+
+
+def is_region(equation: Equation) -> bool:
+    """Whether the equation's body is drawn in a frame. A call's is not, since the compiler inlines it."""
+    return equation.primitive in ("cond", "scan", "shard_map", "while") or (
+        equation.rule is None and any(link.kind == "opaque" for link in equation.links)
+    )
+
+
+def region_around(facts: Facts, equation: Equation | None) -> int | None:
+    while equation is not None and equation.parent is not None:
+        equation = facts.equations[equation.parent]
+        if is_region(equation):
+            return equation.id
+    return None
+
+
+def whole_diagram(facts: Facts) -> Diagram:
+    return _Builder(facts).build()
+
+
+class _Builder:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.of_value: dict[int, Box] = {}
+        self.of_node: dict[str, Box] = {}
+        self.of_reshard: dict[Reshard, Box] = {}
+        self.boxes: list[Box] = []
+
+    def build(self) -> Diagram:
+        facts = self.facts
+        for index, port in enumerate(facts.inputs):
+            self._add(Box("input", port.path, (port,)), f"input:{index}")
+        for value in facts.constants:
+            if value.shape:
+                self._add(Box("constant", "constant", (value,)))
+        parents = {equation.parent for equation in facts.equations}
+        for equation in facts.equations:
+            self._add_equation(equation, has_body=equation.id in parents or bool(equation.links))
+        for index, port in enumerate(facts.outputs):
+            self.of_node[f"output:{index}"] = box = Box("output", port.path, (port,))
+            self.boxes.append(box)
+        arrows = self._arrows()
+        self._place_the_rest()
+        return Diagram(self.boxes, arrows)
+
+    def _add(self, box: Box, node: str | None = None) -> None:
+        self.boxes.append(box)
+        self.of_value.update((value.id, box) for value in box.values)
+        if node:
+            self.of_node[node] = box
+
+    def _add_equation(self, equation: Equation, *, has_body: bool) -> None:
+        region, title = region_around(self.facts, equation), words.equation_text(equation)
+        if not has_body or equation.rule:
+            self._add(Box("equation", title, equation.outputs, equation, region), f"equation:{equation.id}")
+        inside = equation.id if is_region(equation) else region
+        for value in equation.arguments:
+            self._add(Box("crossing", f"into {equation.primitive}", (value,), equation, inside))
+        for value in equation.outputs if has_body and not equation.rule else ():
+            self._add(Box("crossing", f"from {equation.primitive}", (value,), equation, region))
+
+    def _arrows(self) -> list[Arrow]:
+        arrows = []
+        for flow in flows(self.facts):
+            source = self.of_value[flow.value.id]
+            target = self.of_node.get(flow.target) if flow.becomes is None else self.of_value[flow.becomes]
+            if target is None:  # the operand of a call or loop, which is drawn by its links
+                continue
+            if flow.reshard is not None:
+                region = source.region if flow.kind == "carry" else None
+                moved = self._reshard_box(flow.reshard, region)
+                arrows.append(Arrow(source, moved))
+                source = moved
+            arrows.append(Arrow(source, target, "back" if flow.kind == "carry" else "direct"))
+        return list(dict.fromkeys(arrows))
+
+    def _reshard_box(self, reshard: Reshard, region: int | None) -> Box:
+        if reshard not in self.of_reshard:
+            equation = None if reshard.equation is None else self.facts.equations[reshard.equation]
+            if region is None and reshard.where != "output":
+                region = region_around(self.facts, equation)
+            purpose = "output" if equation is None or reshard.where == "output" else equation.primitive
+            box = Box("reshard", f"reshard for {purpose}", (self.facts.values[reshard.value],), equation, region)
+            box.reshards.append(reshard)
+            self.of_reshard[reshard] = box
+            self.boxes.append(box)
+        return self.of_reshard[reshard]
+
+    def _place_the_rest(self) -> None:
+        """Put each collective in one box: its reshard's if that is drawn, else its equation's."""
+        facts, homes = self.facts, dict[int, Box]()
+        at_equation: dict[int | None, list[Box]] = defaultdict(list)
+        for box in self.boxes:
+            if box.equation is not None and box.kind != "reshard":
+                at_equation[box.equation.id].append(box)
+
+        def box_at(equation: int | None, value: int | None) -> Box:
+            boxes = at_equation[equation]
+            if not boxes:
+                owner = None if equation is None else facts.equations[equation]
+                title = words.equation_text(owner) if owner else facts.name
+                boxes.append(Box("equation", title, (), owner, region_around(facts, owner)))
+                self.boxes += boxes
+            return next((box for box in boxes if any(each.id == value for each in box.values)), boxes[0])
+
+        for reshard in facts.reshards:
+            if reshard not in self.of_reshard:
+                self.of_reshard[reshard] = box_at(reshard.equation, reshard.value)
+                self.of_reshard[reshard].reshards.append(reshard)
+            for index in reshard.collectives:
+                homes.setdefault(index, self.of_reshard[reshard])
+        for index, collective in enumerate(facts.collectives):
+            (homes.get(index) or box_at(collective.equation, collective.value)).collectives.append(collective)
