@@ -50,6 +50,10 @@ class Step:
     """Each loop argument, and the output that it ends as. The two always have one layout."""
 
 
+def id_of(thing: Step | Var | None) -> int | None:
+    return None if thing is None else thing.id
+
+
 @dataclass(slots=True, eq=False)
 class End:
     """An input or an output of the program."""

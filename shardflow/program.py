@@ -38,7 +38,9 @@ class Program:
         **jit_options: Any,
     ) -> None:
         if not callable(fn):
-            raise ShardflowError(f"Expected a function to analyse, and got {type(fn).__name__}. Pass `fn`, not `fn(x)`.")
+            raise ShardflowError(
+                f"Expected a function to analyse, and got {type(fn).__name__}. Pass `fn`, not `fn(x)`."
+            )
         if kwargs is not None and not isinstance(kwargs, Mapping):
             raise ShardflowError(f"`kwargs` should be a dict of keyword arguments, and is {type(kwargs).__name__}.")
         for option in jit_options:

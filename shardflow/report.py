@@ -14,6 +14,7 @@ from shardflow.model import codec
 from shardflow.model.facts import Facts
 from shardflow.model.integrity import problems
 from shardflow.render import text
+from shardflow.render.picture import write_picture
 
 if TYPE_CHECKING:
     import networkx
@@ -44,15 +45,13 @@ class Report(Facts):
 
     def to_dot(self) -> str:
         """The picture as Graphviz source."""
-        from shardflow.render import dot
+        from shardflow.render.dot import to_dot  # pydot is slow to import
 
-        return dot.to_dot(self)
+        return to_dot(self)
 
     def render(self, path: StrPath) -> None:
         """Draw the report as `.svg`, `.png` or `.dot`, by the suffix of `path`."""
-        from shardflow.render import picture
-
-        picture.write_picture(self, path)
+        write_picture(self, path)
 
     def __str__(self) -> str:
         return self.to_text()

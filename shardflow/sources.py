@@ -64,7 +64,7 @@ def blaming_user_code(headline: str) -> Iterator[None]:
 
 
 def display_path(filename: str) -> str:
-    """A path from the nearest `pyproject.toml`, else from the working directory. An installed one starts at its name."""
+    """A path from the nearest `pyproject.toml`, else from the working directory. A package's starts at its name."""
     if filename.startswith("<"):
         return filename
     path = Path(os.path.abspath(filename))

@@ -15,6 +15,12 @@ def faults(fn, args, mesh, *, file, **jit_options):
         for collective in report.collectives
         if not collective.source.file.endswith(file)
     ]
+    found += [
+        f"the constraint at {equation.source} has {value.spec}"
+        for equation in report.equations
+        for value in equation.outputs
+        if equation.primitive == "sharding_constraint" and value.origin != "explicit"
+    ]
     found += [f"incomplete: {gap.reason}" for gap in report.incomplete]
     if set(mesh.axis_types) == {AxisType.Explicit}:
         typed = oracle.typed_specs(fn, args, mesh)

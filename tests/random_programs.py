@@ -94,7 +94,12 @@ class Writer:
         return self.random.choice(choices)(x, *self.shapes[x])
 
     def unary(self, x, rows, columns):
-        forms = ["jnp.tanh({})", "jax.nn.relu({})", "jax.nn.softmax({})", "{}.astype(jnp.bfloat16).astype({}.dtype) * 2"]
+        forms = [
+            "jnp.tanh({})",
+            "jax.nn.relu({})",
+            "jax.nn.softmax({})",
+            "{}.astype(jnp.bfloat16).astype({}.dtype) * 2",
+        ]
         return self.emit(self.random.choice(forms).replace("{}", x), (rows, columns))
 
     def binary(self, x, rows, columns):
@@ -200,7 +205,9 @@ class Writer:
             ]
         )
         operand = f"jax.reshard({x}, P('{axis}'))" if self.explicit else x
-        return self.emit(f"jax.shard_map(lambda x: {body}, in_specs=P('{axis}'), out_specs={after})({operand})", (rows, columns))
+        return self.emit(
+            f"jax.shard_map(lambda x: {body}, in_specs=P('{axis}'), out_specs={after})({operand})", (rows, columns)
+        )
 
     def source(self):
         inputs = {self.name(): (self.random.choice(SIZES), self.random.choice(SIZES)) for _ in range(3)}
@@ -216,14 +223,19 @@ class Writer:
             count *= size
         order = self.random.sample(range(count), count) if self.random.random() < 0.3 else list(range(count))
         kind = "Explicit" if self.explicit else "Auto"
-        text = HEADER.format(order=order, shape=tuple(self.mesh.values()), names=tuple(self.mesh), kind=kind, rank=len(self.mesh))
+        text = HEADER.format(
+            order=order, shape=tuple(self.mesh.values()), names=tuple(self.mesh), kind=kind, rank=len(self.mesh)
+        )
         text += "\n".join([f"def fn({', '.join(inputs)}):", *self.lines, ""])
         if self.differentiated:
             text += "fn = jax.value_and_grad(fn, argnums=(0, 1, 2))\n"
         elif self.random.random() < 0.4:
             shardings = "".join(f"NamedSharding(mesh, {self.spec()}), " for _ in results)
             text += f"fn = jax.jit(fn, out_shardings=({shardings}))\n"
-        structs = (f"jax.ShapeDtypeStruct({shape}, 'float32', sharding=NamedSharding(mesh, {self.spec()}))" for shape in inputs.values())
+        structs = (
+            f"jax.ShapeDtypeStruct({shape}, 'float32', sharding=NamedSharding(mesh, {self.spec()}))"
+            for shape in inputs.values()
+        )
         return text + "args = (\n" + "".join(f"    {struct},\n" for struct in structs) + ")\n"
 
 

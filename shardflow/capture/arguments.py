@@ -33,6 +33,12 @@ class Call:
         yield from map(declared_sharding, filter(is_array_like, jax.tree.leaves((self.args, dict(self.kwargs)))))
         yield from jax.tree.leaves([self.options.get(name) for name in _SHARDING_OPTIONS])
 
+    def is_static(self, position: int) -> bool:
+        numbers, names = (self.options.get(f"static_arg{kind}") for kind in ("nums", "names"))
+        if numbers is not None:
+            return any(number in (position, position - len(self.args)) for number in np.ravel(numbers))
+        return self.argument_names()[position] in ((names,) if isinstance(names, str) else names or ())
+
     def argument_names(self) -> list[str]:
         try:
             parameters = list(inspect.signature(self.fn).parameters.values())
@@ -73,7 +79,28 @@ def bound_to(call: Call, mesh: Mesh | None) -> Call:
                 options[name],
             )
     args = tuple(map(bind, call.args, call.argument_names()))
+    _check_in_shardings(call, options.get("in_shardings"))
     return Call(call.fn, args, {name: bind(tree, name) for name, tree in call.kwargs.items()}, options)
+
+
+def _check_in_shardings(call: Call, shardings: Any) -> None:
+    """JAX 0.10 does not say which argument it is that does not divide."""
+    names = call.argument_names()
+    traced = [index for index in range(len(call.args)) if not call.is_static(index)]
+    args = tuple(call.args[index] for index in traced)
+    try:
+        prefix = tuple(shardings) if isinstance(shardings, list) else shardings
+        spread = jax.tree.leaves(jax.tree.broadcast(prefix, args, is_leaf=_is_none), is_leaf=_is_none)
+    except ValueError:  # JAX explains a tree of the wrong shape well
+        return
+    for (path, leaf), sharding in zip(jax.tree.leaves_with_path(args, is_leaf=_is_none), spread, strict=False):
+        if isinstance(sharding, NamedSharding) and is_array_like(leaf):
+            subject = f"The argument `{names[traced[path[0].idx]]}{jax.tree_util.keystr(path[1:])}`"
+            _check_divides(tuple(leaf.shape), sharding, subject)
+
+
+def _is_none(value: Any) -> bool:
+    return value is None
 
 
 def _abstract(leaf: Any, path: str, mesh: Mesh | None) -> Any:
@@ -106,7 +133,7 @@ def _rebound(sharding: Any, subject: str, mesh: Mesh | None) -> Any:
         if axis not in sizes:
             raise ShardflowError(
                 f"{subject} is sharded over `{axis}`, which is not in the mesh {format_mesh(sizes)}."
-                f"{did_you_mean(axis, sizes)} Add the axis to the mesh, with size 1 if it is unused, or change the spec."
+                f"{did_you_mean(axis, sizes)} Add it to the mesh, with size 1 if it is unused, or change the spec."
             )
     try:
         return NamedSharding(mesh, spec, memory_kind=getattr(sharding, "memory_kind", None))

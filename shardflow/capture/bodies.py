@@ -77,7 +77,7 @@ def _call(site: Site) -> Params:
     """The compiler inlines a call, so its body reads the operands themselves unless it asks for other layouts."""
     step, mesh = site.step, site.walker.mesh
     name, body = next((name, param) for name, param in site.params.items() if isinstance(param, Jaxpr | ClosedJaxpr))
-    jaxpr = getattr(body, "jaxpr", body)
+    jaxpr: Any = getattr(body, "jaxpr", body)
     if len(jaxpr.invars) != len(step.inputs) or len(jaxpr.outvars) != len(step.outputs):
         return _unknown(site)
     step.is_call = True

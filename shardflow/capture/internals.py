@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax._src import core, mesh as mesh_lib, source_info_util
+from jax._src import core, source_info_util
+from jax._src import mesh as mesh_lib
 from jax._src.sharding_impls import UnspecifiedValue
 from jax.sharding import AbstractMesh, Mesh
 

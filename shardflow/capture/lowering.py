@@ -8,11 +8,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import custom_partitioning
 from jax._src.debugging import inspect_sharding_p
 from jax._src.interpreters import mlir, pxla
 
 from shardflow.capture.internals import TracedProgram
 from shardflow.compiler.job import Job
+from shardflow.sources import blaming_user_code
 
 _LARGE_CONSTANT = 16 * 2**20
 
@@ -49,14 +51,20 @@ def lower(program: TracedProgram, tagged_jaxpr: Any, axis_names: tuple[str, ...]
         to_outputs=tuple(to_outputs),
         use_shardy=getattr(jax.config, "jax_use_shardy_partitioner", True) or jax.__version_info__ >= (0, 12),
         axis_names=axis_names,
+        call_back=_call_partitioner,
     )
     kept = enumerate(sorted(facts["kept_var_idx"]), start=tokens)
     return Lowered(job, {index - constants: number for number, index in kept if index >= constants}, tokens, lowering)
 
 
+def _call_partitioner(hook: str, *arguments: Any) -> Any:
+    with blaming_user_code("A `custom_partitioning` function failed."):
+        return getattr(custom_partitioning, f"_custom_partitioning_{hook}")(*arguments)
+
+
 def _lower(program: TracedProgram) -> Any:
     # `inspect_array_sharding` would call back into Python from the partitioner. It changes no sharding.
-    rules = ((inspect_sharding_p, lambda *_, **__: []),)
+    rules: Any = ((inspect_sharding_p, lambda *_, **__: []),)
     parameters = mlir.LoweringParameters(override_lowering_rules=rules)
     return program.traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)._lowering
 

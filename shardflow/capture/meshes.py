@@ -25,7 +25,7 @@ def as_jax_mesh(mesh: Any) -> JaxMesh:
         return mesh
     if not isinstance(mesh, Mapping):
         raise ShardflowError(
-            f"`mesh` is {type(mesh).__name__}. Give a Mesh, an AbstractMesh or a dict such as {{'data': 64, 'model': 8}}."
+            f"`mesh` is {type(mesh).__name__}. Give a Mesh, an AbstractMesh or a dict such as {{'data': 8}}."
         )
     sizes = checked_mesh(mesh)
     return AbstractMesh(tuple(sizes.values()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
@@ -43,7 +43,7 @@ def meshes_in(values: Iterable[Any]) -> list[JaxMesh]:
 
 
 def choose_mesh(given: JaxMesh | None, own: list[JaxMesh], ambient: JaxMesh | None) -> JaxMesh | None:
-    """The mesh to trace under. One of the program's own wins over an equal one that was given: it has the axis types."""
+    """The mesh to trace under. The program's own wins over an equal one that was given: it has the axis types."""
     candidates = [*own, *([ambient] if ambient else [])]
     wanted = given or next(iter(candidates), None)
     if wanted is None:

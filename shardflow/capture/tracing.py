@@ -122,9 +122,9 @@ def _other_mesh(tried: JaxMesh, call: Call, own: list[JaxMesh], ambient: JaxMesh
         for inner in found:
             # An abstract mesh inside may only echo the one in force.
             echo = mesh is not None and isinstance(inner, AbstractMesh) and same_axes(inner, mesh)
-            if inner is not concrete or isinstance(mesh, Mesh):
-                if not echo and inner is not tried and inner is not tried.abstract_mesh:
-                    return inner
+            stand_in = inner is concrete and not isinstance(mesh, Mesh)
+            if not (echo or stand_in or inner is tried or inner is tried.abstract_mesh):
+                return inner
     return None
 
 

@@ -18,7 +18,7 @@ from shardflow.dims.table import Op
 from shardflow.hlo.module import TAG
 from shardflow.model.mesh import Axes, Mesh
 from shardflow.model.values import Frame, Phase
-from shardflow.outline import End, Outline, Step, Var
+from shardflow.outline import End, Outline, Step, Var, id_of
 from shardflow.sources import Sources
 
 _REQUEST_PARAMS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
@@ -86,11 +86,11 @@ class Walker:
 
     def _step(self, eqn: Any, inputs: list[Var], parent: Step | None, manual: Axes) -> Step:
         scopes, transforms = name_stack_parts(eqn)
-        stack = self._stacks.of(eqn.source_info.traceback, parent and parent.stack)
-        scope = "/".join(filter(None, (parent and parent.scope, *(name for name in scopes if name != _REMAT))))
+        stack = self._stacks.of(eqn.source_info.traceback, parent.stack if parent else None)
+        scope = "/".join(filter(None, (parent.scope if parent else "", *(name for name in scopes if name != _REMAT))))
         step = Step(
             len(self.outline.steps),
-            parent and parent.id,
+            id_of(parent),
             eqn.primitive.name,
             _phase(scopes, transforms, parent),
             stack,

@@ -19,8 +19,8 @@ def prepare(devices: int | None) -> None:
     """Call this before JAX is imported. Without `devices`, a target may still choose a number for itself."""
     if devices is not None and not 1 <= devices <= MAX_SIMULATED_DEVICES:
         raise ShardflowError(
-            f"--devices is {devices}, and must be from 1 to {MAX_SIMULATED_DEVICES:,}. For a larger mesh give the target "
-            "a `mesh` parameter and use --mesh, which needs no devices."
+            f"--devices is {devices}, and must be from 1 to {MAX_SIMULATED_DEVICES:,}. For a larger mesh give the "
+            "target a `mesh` parameter and use --mesh, which needs no devices."
         )
     for name in ("JAX_NUM_CPU_DEVICES", "JAX_PLATFORM_NAME", "JAX_COMPILATION_CACHE_DIR"):
         os.environ.pop(name, None)

@@ -87,8 +87,8 @@ def _arguments(function: Any, target: str, mesh: Mesh | None) -> dict[str, Any]:
     ]
     if others := [name for name in required if name != "mesh"]:
         raise ShardflowError(
-            f"`{target}` needs the argument `{others[0]}`. A target takes nothing, or only `mesh`, and returns {_FORMS}. "
-            "Write one that returns this function with its arguments."
+            f"`{target}` needs the argument `{others[0]}`. A target takes nothing, or only `mesh`, and returns "
+            f"{_FORMS}. Write one that returns this function with its arguments."
         )
     if mesh is None and required:
         raise ShardflowError(f"`{target}` takes a mesh, and none is given. Add one, such as `--mesh data=4,model=2`.")

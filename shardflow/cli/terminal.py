@@ -40,9 +40,9 @@ def working(description: str) -> Iterator[None]:
     if not sys.stderr.isatty():
         yield
         return
-    with _stderr().status(Text(printable(description))) as status:
-        with progress.listening(lambda stage: status.update(Text(printable(stage)))):
-            yield
+    status = _stderr().status(Text(printable(description)))
+    with status, progress.listening(lambda stage: status.update(Text(printable(stage)))):
+        yield
 
 
 @contextlib.contextmanager

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,11 @@ class Job:
     """Whether the compiler may choose the sharding of each parameter, and of each output."""
     use_shardy: bool
     axis_names: tuple[str, ...]
-
-    @property
-    def calls_back(self) -> bool:
-        """Whether the partitioner has to call a `custom_partitioning` function in this process."""
-        return b"CustomSPMDPartitioning" in self.module
+    call_back: Callable[..., Any]
+    """Calls one of JAX's `custom_partitioning` hooks, by its name and with its arguments."""
 
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "module"}
+        return {name: value for name, value in vars(self).items() if name not in ("module", "call_back")}
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,8 +34,6 @@ class Partitioned:
     after: str
     """The same for one device, with collectives."""
     log: str = ""
-    callback_limit: int | None = None
-    """Set when the mesh has more devices than this, so that `custom_partitioning` functions were not called."""
 
 
 def is_partitioned(folder: Path) -> bool:

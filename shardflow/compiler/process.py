@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TextIO
 
 from shardflow.compiler import worker
 from shardflow.compiler.job import Job, Partitioned, is_partitioned, read_dumps
@@ -21,8 +22,6 @@ from shardflow.errors import ShardflowError
 
 TIMEOUT_VARIABLE = "SHARDFLOW_COMPILER_TIMEOUT"
 DEFAULT_TIMEOUT = 900.0
-CALLBACK_DEVICE_LIMIT = 1024
-"""Above this, a program with `custom_partitioning` is not compiled in the user's own process."""
 
 # Dump flags lose tags or collectives, a TPU flag aborts a CPU compiler, and log settings hide its warnings.
 _HIDDEN = ("XLA_", "TF_XLA_", "TF_CPP_", "LIBTPU_", "JAX_")
@@ -37,23 +36,31 @@ class Compiler:
     def partition(self, job: Job) -> Partitioned:
         dumps = self.folder / worker.DUMP_FOLDER
         dumps.mkdir()
-        if job.calls_back and job.devices <= CALLBACK_DEVICE_LIMIT:
-            return _partition_here(job, dumps)
         (self.folder / worker.MODULE_FILE).write_bytes(job.module)
-        assert self.process.stdin is not None
-        with contextlib.suppress(BrokenPipeError):  # its log says why it has gone
-            self.process.stdin.write(json.dumps(job.settings()).encode() + b"\n")
-        self._wait_for(dumps)
-        return Partitioned(*read_dumps(dumps), self._log(), CALLBACK_DEVICE_LIMIT if job.calls_back else None)
+        self._send(job.settings())
+        with open(self.folder / "status", encoding="ascii") as messages:
+            self._serve(job, messages, dumps)
+        return Partitioned(*read_dumps(dumps), self._log())
 
-    def _wait_for(self, dumps: Path) -> None:
-        deadline = time.monotonic() + self.timeout
+    def _send(self, data: Any) -> None:
+        assert self.process.stdin is not None
+        rest = memoryview(json.dumps(data).encode() + b"\n")
+        with contextlib.suppress(BrokenPipeError):  # its log says why it has gone
+            while rest:
+                rest = rest[self.process.stdin.write(rest) :]
+
+    def _serve(self, job: Job, messages: TextIO, dumps: Path) -> None:
+        """Answer the worker's calls until the partitioner has run."""
+        deadline, message = time.monotonic() + self.timeout, ""
         while True:
             status = self.process.poll()
-            stopped = status is not None or (self.folder / "status").stat().st_size
+            message += messages.readline()
             if is_partitioned(dumps):
                 return
-            if stopped:
+            if message.startswith("[") and message.endswith("\n"):
+                (name, arguments), message = json.loads(message), ""
+                self._send(worker.to_wire(job.call_back(name, *worker.from_wire(arguments))))
+            elif status is not None or message.startswith(worker.FINISHED):
                 how = "rejected the program" if status is None else f"crashed (exit status {status})"
                 raise ShardflowError(
                     f"XLA {how} before it had partitioned it. Compiling it with `jax.jit` is likely to fail too.\n"
@@ -99,16 +106,6 @@ def start_compiler() -> Iterator[Compiler]:
             process.wait()
 
 
-def _partition_here(job: Job, dumps: Path) -> Partitioned:
-    """Compile in this process, where the partitioner can reach the user's Python. This compile runs to its end."""
-    try:
-        worker.compile_module(worker.make_client(), job.module, dumps, **job.settings())
-    except Exception as error:
-        if not is_partitioned(dumps):  # what the CPU backend cannot do afterwards is of no interest
-            raise ShardflowError(f"XLA could not partition the program.\n{_gist(str(error))}") from error
-    return Partitioned(*read_dumps(dumps))
-
-
 def _timeout() -> float:
     text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
     with contextlib.suppress(ValueError):
@@ -119,5 +116,7 @@ def _timeout() -> float:
 
 def _gist(log: str) -> str:
     """The last few lines that are neither a native stack trace nor a routine message."""
-    lines = [line[:400] for line in log.splitlines() if line.strip() and not re.match(r"\s+@ |\*\*\* |[IW]\d{4} ", line)]
+    lines = [
+        line[:400] for line in log.splitlines() if line.strip() and not re.match(r"\s+@ |\*\*\* |[IW]\d{4} ", line)
+    ]
     return "\n".join(lines[-8:])

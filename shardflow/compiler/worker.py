@@ -2,10 +2,14 @@
 
 It reads one line of settings from stdin, and compiles the module in its folder until the parent, having seen the
 partitioner's dumps, kills it. If the parent goes first, the worker removes the folder and ends.
+
+`custom_partitioning` has the partitioner call the user's Python. The worker writes each such call to stdout as a line
+of JSON, and the parent, which has that Python, answers on stdin.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
@@ -18,15 +22,37 @@ from typing import Any
 
 MODULE_FILE = "module.mlirbc"
 DUMP_FOLDER = "dump"
+FINISHED = "finished"
+_FRONTEND = "mhlo.frontend_attributes"
+_CALLBACKS = ("propagate_user_sharding", "partition", "infer_sharding_from_operands")
 
 
-def make_client() -> Any:
+def to_wire(value: Any) -> Any:
+    """The arguments or the result of a partitioner's callback, as JSON data."""
+    if isinstance(value, list | tuple):
+        return list(map(to_wire, value))
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    return None if value is None else {type(value).__name__: str(value)}
+
+
+def from_wire(data: Any) -> Any:
     from jaxlib import xla_client
 
-    return xla_client.make_cpu_client(num_devices=1)
+    if not isinstance(data, dict):
+        return None if data is None else tuple(map(from_wire, data))
+    ((kind, text),) = data.items()
+    return {"bytes": bytes.fromhex, "Shape": xla_client.Shape, "HloSharding": xla_client.HloSharding.from_string}[kind](
+        text
+    )
 
 
-def compile_module(
+def _ask_parent(callback: str, *arguments: Any) -> Any:
+    print(json.dumps([callback, to_wire(arguments)]), flush=True)
+    return from_wire(json.loads(sys.stdin.readline()))
+
+
+def _compile_module(
     client: Any,
     bytecode: bytes,
     dumps: Path,
@@ -55,6 +81,10 @@ def compile_module(
     if b"num_batch_dims" in bytecode:
         for target in _batched_custom_calls(module):
             xla_client.register_custom_call_as_batch_partitionable(target)
+    callbacks = (functools.partial(_ask_parent, name) for name in _CALLBACKS)
+    xla_client.register_custom_call_partitioner(
+        "CustomSPMDPartitioning", *callbacks, can_side_effecting_have_replicated_sharding=True
+    )
     client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
 
 
@@ -96,9 +126,9 @@ def _batched_custom_calls(module: Any) -> set[str]:
     targets = set()
 
     def visit(op: Any) -> Any:
-        if op.name == "stablehlo.custom_call" and "mhlo.frontend_attributes" in op.attributes:
-            if "num_batch_dims" in ir.DictAttr(op.attributes["mhlo.frontend_attributes"]):
-                targets.add(ir.StringAttr(op.attributes["call_target_name"]).value)
+        attributes = op.attributes if op.name == "stablehlo.custom_call" else {}
+        if _FRONTEND in attributes and "num_batch_dims" in ir.DictAttr(attributes[_FRONTEND]):
+            targets.add(ir.StringAttr(attributes["call_target_name"]).value)
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
@@ -122,15 +152,17 @@ def main(folder: str, parent: str, packages: str) -> None:
     threading.Thread(target=_watch_parent, args=(int(parent), folder), daemon=True).start()
     if packages not in sys.path:  # the parent found jaxlib in a place of its own
         sys.path.insert(0, packages)
-    client = make_client()
+    from jaxlib import xla_client
+
+    client = xla_client.make_cpu_client(num_devices=1)
     line = sys.stdin.readline()
     if not line:
         _abandon(folder)
     try:
-        compile_module(client, Path(folder, MODULE_FILE).read_bytes(), Path(folder, DUMP_FOLDER), **json.loads(line))
+        _compile_module(client, Path(folder, MODULE_FILE).read_bytes(), Path(folder, DUMP_FOLDER), **json.loads(line))
     except Exception as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
-    print("finished", flush=True)
+    print(FINISHED, flush=True)
     sys.stdin.readline()  # the folder needs a keeper until the parent has read it
     _abandon(folder)
 

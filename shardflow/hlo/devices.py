@@ -1,7 +1,7 @@
 """Lists of devices, in each of XLA's notations, as mesh axes.
 
-A regular list of devices is a number written in mixed radix. Each digit takes `size` values that lie `stride` apart, and
-each mesh axis is one such digit. Matching digits costs the same for eight devices as for a million.
+A regular list of devices is a number written in mixed radix. Each digit takes `size` values that lie `stride` apart,
+and each mesh axis is one such digit. Matching digits costs the same for eight devices as for a million.
 """
 
 from __future__ import annotations

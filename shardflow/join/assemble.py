@@ -59,27 +59,25 @@ def join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partitio
 def _join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partitioned) -> _Joined:
     before = parse_module(partitioned.before)
     evidence = read_evidence(outline, before, boundary, mesh)
-    calls = unknowable_calls(before, mesh, callback_limit=partitioned.callback_limit)
+    calls = unknowable_calls(before, mesh)
     del before
-    phantoms = {outline.steps[call.tag] for call in calls if call.phantom and call.tag is not None}
     specs = resolve_specs(outline, evidence, mesh)
-    evidence.compiled -= {step.id for step in phantoms}
 
     after = parse_module(partitioned.after)
     attribution = Attribution(outline, after, boundary, specs, evidence)
     placed = [attribution.place(transfer) for transfer in transfers(after, mesh)]
-    placed = [each for each in placed if each.step not in phantoms or each.output is not None]
     placed.sort(key=lambda each: len(outline.steps) if each.step is None else each.step.id)
     reshards, moved = find_reshards(attribution, placed)
     counts = run_counts(after, outline)
     collectives = [collective_of(each, moved.get(i), counts, outline, specs) for i, each in enumerate(placed)]
 
-    gaps = [
-        Gap(call.reason, call.tag, outline.source_of(None if call.tag is None else outline.steps[call.tag]))
-        for call in calls
-    ]
+    gaps = [Gap(reason, tag, outline.source_of(None if tag is None else outline.steps[tag])) for tag, reason in calls]
     gaps += [
-        Gap(f"`{each.opcode}` is not a collective that shardflow knows. Its traffic is a guess.", each.equation, each.source)
+        Gap(
+            f"`{each.opcode}` is not a collective that shardflow knows. Its traffic is a guess.",
+            each.equation,
+            each.source,
+        )
         for each in collectives
         if each.opcode not in OPCODES
     ]
@@ -132,7 +130,7 @@ def _equation(step: Step, outline: Outline, specs: Specs) -> Equation:
         stack=step.stack,
         scope=step.scope,
         label=step.label,
-        rule=step.rule and str(step.rule),
+        rule=str(step.rule) if step.rule else None,
         length=step.length,
         arguments=tuple(Value(**_fields(var, specs)) for var in step.arguments),
         links=tuple(step.links),

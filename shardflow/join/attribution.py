@@ -1,7 +1,7 @@
 """Which equation needed each collective, and which value it moves.
 
-A collective's own tag does not always say. JAX 0.10's XLA tags it with the equation that needed it, or not at all at the
-program's outputs. JAX 0.12's tags it with the equation that made the value, so the data has to be followed.
+A collective's own tag does not always say. JAX 0.10's XLA tags it with the equation that needed it, or not at all at
+the program's outputs. JAX 0.12's tags it with the equation that made the value, so the data has to be followed.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Placed:
 class Attribution:
     def __init__(self, outline: Outline, module: Module, boundary: Boundary, specs: Specs, evidence: Evidence) -> None:
         self.outline, self.module, self.boundary, self.specs = outline, module, boundary, specs
-        self.leaving, self.compiled = evidence.leaving, evidence.compiled
+        self.leaving, self.compiled, self.handed_on = evidence.leaving, evidence.compiled, evidence.handed_on
         parameters = module.entry.parameters
         self._arguments = {parameters[number]: outline.inputs[i].var for i, number in boundary.parameters.items()}
 
@@ -62,11 +62,12 @@ class Attribution:
         if tagged and not by_producer and self._is_written(transfer, tagged):
             placed.written = True
             return placed
-        if tagged and sums_partial_results(instruction):
+        if tagged and sums_partial_results(instruction, route):
             placed.sums, placed.step = True, self._summing_step(tagged, transfer)
             return placed
 
         readers = self._readers(route.exits)
+        by_producer = by_producer or instruction.tag in self.handed_on
         if tagged is None or (by_producer and not self._is_internal(placed, tagged, readers)):
             placed.step = readers[0] if readers else tagged
             if not readers and (output := self._output(route.exits)) is not None:

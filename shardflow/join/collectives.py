@@ -8,9 +8,9 @@ from shardflow.hlo.module import Instruction, Module
 from shardflow.join.attribution import Placed
 from shardflow.join.routes import follow
 from shardflow.join.specs import Specs
-from shardflow.model.mesh import axes_in, without
+from shardflow.model.mesh import Request, axes_in, without
 from shardflow.model.values import Collective
-from shardflow.outline import Outline, Var
+from shardflow.outline import Outline, Var, id_of
 
 
 def run_counts(module: Module, outline: Outline) -> RunCounts:
@@ -37,9 +37,9 @@ def collective_of(placed: Placed, value: Var | None, counts: RunCounts, outline:
         bytes=size,
         count=counts.of(instruction.computation),
         implicit=not placed.written,
-        equation=placed.step and placed.step.id,
+        equation=id_of(placed.step),
         source=outline.source_of(placed.step),
-        value=value and value.id,
+        value=id_of(value),
     )
 
 
@@ -53,7 +53,7 @@ def _is_reduce_scatter(placed: Placed, outline: Outline, specs: Specs) -> bool:
         _, exits = follow(each, {each.tag, None})
         tags = {transfer.instruction.tag, each.tag, *(exit.user.tag for exit in exits if exit.user)}
         steps = [outline.steps[tag] for tag in tags if tag is not None]
-        laid_out = [specs.of(var) for step in steps for var in (*step.outputs, *step.arguments)]
+        laid_out: list[Request | None] = [specs.of(var) for step in steps for var in (*step.outputs, *step.arguments)]
         laid_out += [link.spec for step in steps for link in step.links]
         if any(exit.leaves_computation for exit in exits):
             laid_out += [end.requested for end in outline.outputs]

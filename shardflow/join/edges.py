@@ -43,13 +43,12 @@ def edges_of(step: Step, outline: Outline, specs: Specs, summed: Axes = ()) -> l
     moving = rule.permute | rule.whole
     edges = []
     for var, dims in zip(step.inputs, rule.inputs, strict=True):
-        first, *others = [spec_under(rule, dims, layout, mesh) for layout in layouts] or [None]
-        spec = specs.of(var)
+        choices, spec = [spec_under(rule, dims, layout, mesh) for layout in layouts], specs.of(var)
         shifts = any(axes and (len(dim) > 1 or dim[0] in moving) for dim, axes in zip(dims, spec or (), strict=False))
-        edges.append(Edge(var, step, "operand", spec, first, others, shifts))
+        edges.append(Edge(var, step, "operand", spec, next(iter(choices), None), choices[1:], shifts))
     for var, dims in zip(step.outputs, rule.outputs, strict=True):
-        first, *others = [spec_under(rule, dims, layout, mesh) for layout in layouts] or [None]
-        edges.append(Edge(var, step, "result", first, specs.of(var), others))
+        choices = [spec_under(rule, dims, layout, mesh) for layout in layouts]
+        edges.append(Edge(var, step, "result", next(iter(choices), None), specs.of(var), choices[1:]))
     return edges
 
 

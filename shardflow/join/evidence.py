@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from shardflow.hlo.module import Instruction, Module
 from shardflow.hlo.shardings import SpecReader
-from shardflow.model.mesh import Mesh, Shape, Spec
+from shardflow.model.mesh import Mesh, Shape, Spec, honours
 from shardflow.outline import Outline, Step, Var
 
 Stored = tuple[str, Shape]
@@ -31,6 +31,8 @@ class Evidence:
     """The spec of each output as it leaves the program."""
     compiled: set[int] = field(default_factory=set)
     """The equations that have instructions."""
+    handed_on: set[int] = field(default_factory=set)
+    """The equations whose tag is also on a later move of their result, which a loop or a branch needed."""
 
 
 def read_evidence(outline: Outline, module: Module, boundary: Boundary, mesh: Mesh) -> Evidence:
@@ -72,7 +74,20 @@ class _Reader:
         return spec[: len(var.shape)]
 
     def _note(self, var: Var, instruction: Instruction) -> None:
-        self.found.specs.setdefault(self.outline.innermost(var), self._spec(var, instruction))
+        var = self.outline.innermost(var)
+        if var not in self.found.specs:
+            self.found.specs[var] = self._spec(var, self._as_made(var, instruction))
+
+    def _as_made(self, var: Var, instruction: Instruction) -> Instruction:
+        """Shardy moves a loop's operand with a copy, which has the tag of the equation that made the operand."""
+        chain = [instruction]
+        while chain[0].opcode == "copy" and chain[0].tag is not None and chain[0].operands[0].tag == chain[0].tag:
+            chain.insert(0, chain[0].operands[0])
+        wanted = (each for each in chain if honours(self._spec(var, each), var.requested or var.typed))
+        made = next(wanted, chain[0])
+        if instruction.tag is not None and self._spec(var, made) != self._spec(var, instruction):
+            self.found.handed_on.add(instruction.tag)
+        return made
 
     def _outputs(self, first: int) -> None:
         root = self.module.entry.root
@@ -124,7 +139,7 @@ class _Reader:
 
     def _made_by(self, var: Var) -> str | None:
         producer = self.outline.producers.get(var)
-        return producer and producer.primitive
+        return producer.primitive if producer else None
 
     def _note_in_order(self, variables: Sequence[Var], instructions: Sequence[Instruction]) -> None:
         for var, instruction in zip(variables, instructions, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,7 +11,7 @@ from shardflow.join.edges import Edge, edges_of
 from shardflow.join.routes import arrays_of, follow, is_glue
 from shardflow.model.mesh import Axes, Spec, is_local_slice, replicated, without
 from shardflow.model.values import Reshard
-from shardflow.outline import Outline, Step, Var
+from shardflow.outline import Outline, Step, Var, id_of
 
 
 def find_reshards(attribution: Attribution, placed: Sequence[Placed]) -> tuple[list[Reshard], dict[int, Var]]:
@@ -56,7 +57,9 @@ class _Finder:
         return any(spec and any(spec) for spec in specs) and (len(specs) > 1 or step.primitive == "dot_general")
 
     def _at_step(self, step: Step, indices: list[int]) -> list[Reshard]:
-        summed: Axes = tuple(axis for i in indices if self.placed[i].sums for axis in self.placed[i].transfer.group.axes)
+        summed: Axes = tuple(
+            axis for i in indices if self.placed[i].sums for axis in self.placed[i].transfer.group.axes
+        )
         edges = edges_of(step, self.outline, self.specs, summed)
         moves: dict[Edge, list[int]] = defaultdict(list)
         for index in indices:
@@ -72,7 +75,8 @@ class _Finder:
                     self.values[index] = edge.var
 
         # Once a layout turns out to differ from the likeliest, the other edges are in doubt too.
-        as_expected = all([self._settle(edge, [self.placed[i] for i in moved]) for edge, moved in moves.items()])
+        settled = [self._settle(edge, [self.placed[i] for i in moved]) for edge, moved in moves.items()]
+        as_expected = all(settled)
         return [
             _reshard(edge, moves.get(edge, []))
             for edge in edges
@@ -87,10 +91,13 @@ class _Finder:
     def _settle(self, edge: Edge, moved: list[Placed]) -> bool:
         """Check the layout that the equation was computed in against the shapes of the shards that it was given."""
         if edge.where not in ("operand", "result") or edge.step is None:
+            if not edge.changes:  # the compiler keeps it in a layout of its own, which no value of the program has
+                edge.after = None
             return True
         if edge.where == "result":
             expected, seen = edge.before, arrays_of(moved[0].route.upstream[-1:])
             edge.before = self._first_fitting(edge.var, [*edge.alternatives, expected], seen, unlike=edge.after)
+            edge.before = edge.before or self._only_fitting(edge.var, edge.after, moved, seen)
             return edge.before == expected
 
         expected, step = edge.after, edge.step
@@ -106,7 +113,24 @@ class _Finder:
         ungathered = edge.before and tuple(without(axes, gathered, self.mesh) for axes in edge.before)
         choices = [expected, ungathered, *edge.alternatives, replicated(len(edge.var.shape))]
         edge.after = self._first_fitting(edge.var, choices, seen, unlike=edge.before)
+        edge.after = edge.after or self._only_fitting(edge.var, edge.before, moved, seen)
         return edge.after == expected
+
+    def _only_fitting(self, var: Var, other_side: Spec | None, moved: list[Placed], seen: set) -> Spec | None:
+        """The layout that differs from `other_side` only in the collectives' axes, if just one has such shards."""
+        axes = list(dict.fromkeys(axis for each in moved for axis in each.transfer.group.axes))
+        permuted = any(each.transfer.instruction.opcode == "collective-permute" for each in moved)
+        if other_side is None or permuted or len(axes) > 3:
+            return None
+        rest = [without(dim, axes, self.mesh) for dim in other_side]
+        choices = {
+            tuple(
+                (*kept, *(a for a, to in zip(axes, places, strict=True) if to == dim)) for dim, kept in enumerate(rest)
+            )
+            for places in itertools.product(range(-1, len(rest)), repeat=len(axes))
+        }
+        fitting = [spec for spec in choices if spec != other_side and self.specs.stored(var, spec) in seen]
+        return fitting[0] if len(fitting) == 1 else None
 
     def _first_fitting(self, var: Var, choices: list[Spec | None], seen: set, *, unlike: Spec | None) -> Spec | None:
         return next((spec for spec in choices if spec != unlike and self.specs.stored(var, spec) in seen), None)
@@ -123,7 +147,7 @@ def _only_edges_move(step: Step, moved: list[Placed]) -> bool:
 
 
 def _reshard(edge: Edge, collectives: list[int]) -> Reshard:
-    return Reshard(edge.var.id, edge.step and edge.step.id, edge.before, edge.after, tuple(collectives), edge.where)
+    return Reshard(edge.var.id, id_of(edge.step), edge.before, edge.after, tuple(collectives), edge.where)
 
 
 def _constant_values(outline: Outline) -> set[Var]:

@@ -77,7 +77,7 @@ def follow(start: Instruction, tags: set[int | None]) -> tuple[list[Instruction]
 
 
 def _upstream(collective: Instruction) -> list[Instruction]:
-    chain, current = [], collective
+    chain, current = list[Instruction](), collective
     while current.operands and is_glue(current) and len(chain) < 40:
         current = _data_operand(current)
         chain.append(current)
@@ -91,8 +91,16 @@ def _data_operand(glue: Instruction) -> Instruction:
     return glue.operands[0]
 
 
-def sums_partial_results(collective: Instruction) -> bool:
-    """An all-reduce can also stand in for a gather: each device then adds its shard to zeros."""
+def sums_partial_results(collective: Instruction, route: Route) -> bool:
+    """An all-reduce can also stand in for a gather: each device then adds its shard to zeros.
+
+    And a gather can stand in for an all-reduce: `argmax` gathers each device's best, and reduces those again.
+    """
+    if collective.opcode == "all-gather":
+        ends = [route.upstream[-1], *(each.user for each in route.exits)]
+        return (
+            all(each is not None and each.opcode == "reduce" for each in ends) and len({e.tag for e in ends if e}) == 1
+        )
     if collective.opcode not in ("all-reduce", "reduce-scatter"):
         return False
     operand = collective.operands[0]

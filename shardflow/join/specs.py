@@ -9,7 +9,7 @@ from shardflow.dims.layouts import merged_layout, spec_under
 from shardflow.dims.rule import DimRule, Operand
 from shardflow.join.evidence import Evidence
 from shardflow.join.links import across, back_across
-from shardflow.model.mesh import Mesh, Request, Shape, Spec, local_shape, replicated
+from shardflow.model.mesh import Mesh, Request, Shape, Spec, honours, local_shape, replicated
 from shardflow.model.values import Origin
 from shardflow.outline import Outline, Step, Var
 
@@ -42,10 +42,6 @@ def origin_of(spec: Spec | None, requested: Request | None, *, derived: bool) ->
     if requested is not None and honours(spec, requested) and (not requested or set(requested) != {None}):
         return "explicit"
     return "derived" if derived else "inferred"
-
-
-def honours(spec: Spec, requested: Request) -> bool:
-    return all(wanted is None or wanted == axes for axes, wanted in zip(spec, requested, strict=True))
 
 
 def resolve_specs(outline: Outline, evidence: Evidence, mesh: Mesh) -> Specs:

@@ -105,6 +105,13 @@ def replicated(rank: int) -> Spec:
     return ((),) * rank
 
 
+def honours(spec: Spec | None, requested: Request | None) -> bool:
+    """Whether `spec` is what was asked for, in each dimension that was not left to the compiler."""
+    if spec is None or requested is None:
+        return False
+    return all(wanted is None or wanted == axes for axes, wanted in zip(spec, requested, strict=False))
+
+
 def local_shape(shape: Sequence[int], spec: Spec, mesh: Mesh) -> Shape:
     """The shape of one device's shard. Uneven shards are padded to the largest, as XLA pads them."""
     return tuple(-(-size // size_of(axes, mesh)) if axes else size for size, axes in zip(shape, spec, strict=True))
@@ -130,8 +137,7 @@ def checked_mesh(sizes: Mapping[str, int]) -> dict[str, int]:
     mesh = {name: int(size) for name, size in sizes.items()}
     if (devices := math.prod(mesh.values())) > MAX_DEVICES:
         raise ShardflowError(
-            f"The mesh {format_mesh(mesh)} has {devices:,} devices, and the limit is {MAX_DEVICES:,}. "
-            "Use smaller axes."
+            f"The mesh {format_mesh(mesh)} has {devices:,} devices, and the limit is {MAX_DEVICES:,}. Use smaller axes."
         )
     return mesh
 

@@ -69,6 +69,7 @@ class _Builder:
         self.of_value: dict[int, Box] = {}
         self.of_node: dict[str, Box] = {}
         self.of_reshard: dict[Reshard, Box] = {}
+        self.of_collectives: dict[tuple[int, ...], Box] = {}
         self.boxes: list[Box] = []
 
     def build(self) -> Diagram:
@@ -120,6 +121,9 @@ class _Builder:
         return list(dict.fromkeys(arrows))
 
     def _reshard_box(self, reshard: Reshard, region: int | None) -> Box:
+        """Equations that read one gathered value share its box."""
+        if reshard not in self.of_reshard and reshard.collectives in self.of_collectives:
+            self.of_reshard[reshard] = self.of_collectives[reshard.collectives]
         if reshard not in self.of_reshard:
             equation = None if reshard.equation is None else self.facts.equations[reshard.equation]
             if region is None and reshard.where != "output":
@@ -128,6 +132,8 @@ class _Builder:
             box = Box("reshard", f"reshard for {purpose}", (self.facts.values[reshard.value],), equation, region)
             box.reshards.append(reshard)
             self.of_reshard[reshard] = box
+            if reshard.collectives:
+                self.of_collectives[reshard.collectives] = box
             self.boxes.append(box)
         return self.of_reshard[reshard]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 from collections.abc import Iterable
+from typing import Any
 
 import pydot
 
@@ -20,7 +21,7 @@ _FILLS = {"input": "#ddebf7", "output": "#ddebf7", "constant": "#eeeeee", "cross
 _COMMUNICATING = "#ffe2cc"
 _ROWS_SHOWN = 4
 _LONGEST_LINE = 60
-_ARROWS = {
+_ARROWS: dict[str, dict[str, Any]] = {
     "direct": {},
     "folded": {"style": "dashed"},
     "back": {"style": "dotted", "constraint": "false", "tooltip": "to the next trip"},
@@ -39,9 +40,9 @@ def to_dot(facts: Facts) -> str:
     graph.set_node_defaults(fontname=_FONT, fontsize=11, shape="box", margin='"0.08,0.03"', color=_LINE)
     graph.set_edge_defaults(color=_LINE, arrowsize=0.7)
 
-    frames: dict[int | None, pydot.Graph] = {None: graph}
+    frames: dict[int | None, Any] = {None: graph}
 
-    def frame(region: int | None) -> pydot.Graph:
+    def frame(region: int | None) -> Any:
         if region not in frames:
             assert region is not None
             equation = facts.equations[region]
@@ -79,7 +80,8 @@ def _node(box: Box, name: str, facts: Facts) -> pydot.Node:
         style='"filled,rounded"' if box.kind in ("input", "output", "reshard") else "filled",
         fillcolor=_COMMUNICATING if box.collectives else _FILLS.get(box.kind, "white"),
         tooltip=_tooltip([box.title, *(f"{frame.source} in {frame.function}" for frame in stack)]),
-        **({"color": _ALERT, "penwidth": 2} if box.collectives else {}),
+        color=_ALERT if box.collectives else _LINE,
+        penwidth=2 if box.collectives else 1,
     )
 
 

@@ -43,7 +43,8 @@ def folded(diagram: Diagram, facts: Facts) -> Diagram:
     if hidden := [each for group in ranked[MAX_BOXES:] for box in group for each in box.collectives]:
         sent = format_bytes(sum(map(traffic, hidden)))
         note += f" The cheapest {words.counted(len(hidden), 'collective')} ({sent} of traffic) are left out too."
-    return Diagram(list(merged.values()), arrows, note)
+    joined = {end for arrow in arrows for end in (arrow.source, arrow.target)}
+    return Diagram([box for box in merged.values() if box in joined or box.collectives or not arrows], arrows, note)
 
 
 def _is_idle(box: Box) -> bool:

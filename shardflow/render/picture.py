@@ -44,7 +44,8 @@ def laid_out(source: str, form: str) -> bytes:
             input=source.encode(),
             capture_output=True,
             timeout=_TIMEOUT,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(path for path in sys.path if path not in ("", os.getcwd()))},
+            env=os.environ
+            | {"PYTHONPATH": os.pathsep.join(path for path in sys.path if path not in ("", os.getcwd()))},
         )
     except subprocess.TimeoutExpired:
         raise ShardflowError(f"Graphviz had not laid the picture out after {_TIMEOUT} s. {instead}") from None

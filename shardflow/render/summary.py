@@ -129,7 +129,9 @@ def _equations(facts: Facts) -> Table:
         indent = "· " * sum(1 for _ in ancestors(facts, equation))
         operands = " ".join(f"%{source}" for source in equation.inputs[:4]) + (" …" if equation.inputs[4:] else "")
         head = (str(equation.id), f"{indent}{words.equation_text(equation)} {operands}")
-        results = [(f"%{value.id} {words.value_text(value)}", value.origin) for value in equation.outputs]
+        results: list[tuple[str, str]] = [
+            (f"%{value.id} {words.value_text(value)}", value.origin) for value in equation.outputs
+        ]
         first, *rest = results or [("", "")]
         rows.append((*head, *first, equation.phase, str(equation.source)))
         rows += [("", "", *result, "", "") for result in rest]

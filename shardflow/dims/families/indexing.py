@@ -47,7 +47,9 @@ def gather(op: Op) -> DimRule:
     )
     partial = [dim for dim in window if op.params["slice_sizes"][dim] != shape[dim]]
     # Each shard looks up the rows that it holds, and the results are summed.
-    return make_rule([dims_of(shape), indices], [result], reduce=numbers.collapsed_slice_dims, whole=["index", *partial])
+    return make_rule(
+        [dims_of(shape), indices], [result], reduce=numbers.collapsed_slice_dims, whole=["index", *partial]
+    )
 
 
 @rule_for("scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub")

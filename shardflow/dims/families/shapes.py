@@ -14,7 +14,9 @@ from shardflow.model.mesh import Shape
 @rule_for("broadcast_in_dim")
 def broadcast_in_dim(op: Op) -> DimRule:
     (shape, *sizes), (result,) = op.inputs, op.outputs
-    kept = [to if size == result[to] else None for size, to in zip(shape, op.params["broadcast_dimensions"], strict=True)]
+    kept = [
+        to if size == result[to] else None for size, to in zip(shape, op.params["broadcast_dimensions"], strict=True)
+    ]
     return make_rule([kept, *map(unrelated, sizes)], [dims_of(result)])
 
 
@@ -69,9 +71,7 @@ def reshape(op: Op) -> DimRule:
     order = list(op.params.get("dimensions") or dims_of(shape))
     factors = _ReshapeFactors(tuple(shape[dim] for dim in order), result)
     before = [factors.before.dims[order.index(dim)] for dim in dims_of(shape)]
-    return make_rule(
-        [before, *map(unrelated, sizes)], [factors.after.dims], whole=factors.private, sizes=factors.sizes
-    )
+    return make_rule([before, *map(unrelated, sizes)], [factors.after.dims], whole=factors.private, sizes=factors.sizes)
 
 
 class _Cursor:
