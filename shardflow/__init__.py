@@ -9,19 +9,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from shardflow.analysis import analyze
+    from shardflow.analysis import analyze, eval_names
+    from shardflow.arrays.named_array import NamedArray, named
+    from shardflow.capture.marker import name_dims
+    from shardflow.dims.lookup import register_rule
     from shardflow.errors import ShardflowError
     from shardflow.program import Program
     from shardflow.report import Report, load
 
-__all__ = ["Program", "Report", "ShardflowError", "analyze", "load"]
+__all__ = [
+    "NamedArray",
+    "Program",
+    "Report",
+    "ShardflowError",
+    "analyze",
+    "eval_names",
+    "load",
+    "name_dims",
+    "named",
+    "register_rule",
+]
 
 _HOMES = {
+    "NamedArray": "arrays.named_array",
     "Program": "program",
     "Report": "report",
     "ShardflowError": "errors",
     "analyze": "analysis",
+    "eval_names": "analysis",
     "load": "report",
+    "name_dims": "capture.marker",
+    "named": "arrays.named_array",
+    "register_rule": "dims.lookup",
 }
 
 

@@ -8,11 +8,14 @@ from typing import Any
 import jax
 
 from shardflow import progress
-from shardflow.capture.tracing import capture
+from shardflow.arrays.named_array import NamedArray
+from shardflow.capture.purify import restored
+from shardflow.capture.tracing import capture, outline_only
 from shardflow.compiler.process import start_compiler
 from shardflow.errors import ShardflowError
 from shardflow.join.assemble import join
 from shardflow.join.evidence import Boundary
+from shardflow.naming import output_names
 from shardflow.program import Program, replaced
 from shardflow.report import Report
 
@@ -23,6 +26,8 @@ def analyze(
     *args: Any,
     mesh: Any = None,
     kwargs: Mapping[str, Any] | None = None,
+    names: Any = None,
+    axis_rules: Any = None,
     **jit_options: Any,
 ) -> Report:
     """Work out how `fn(*args)` is sharded on `mesh` and what it communicates, without running it.
@@ -33,6 +38,9 @@ def analyze(
         mesh: A `Mesh`, an `AbstractMesh` or a dict such as `{"data": 64, "model": 8}`. It needs no devices. By
             default it is the arguments' mesh, or else the one in force.
         kwargs: Keyword arguments for `fn`.
+        names: For each positional argument, None or its pytree with a tuple of names for each array.
+        axis_rules: A dict, or Flax's pairs, from names to mesh axes. It shards the named arguments that have no
+            sharding of their own.
         **jit_options: `in_shardings` and `out_shardings` (shardings or bare `PartitionSpec`s), `static_argnums`,
             `static_argnames`, `donate_argnums` and `donate_argnames`, as for `jax.jit`.
 
@@ -40,8 +48,8 @@ def analyze(
         ShardflowError: The program could not be analysed.
     """
     if not isinstance(fn, Program):
-        program = Program(fn, *args, mesh=mesh, kwargs=kwargs, **jit_options)
-    elif args or kwargs or jit_options:
+        program = Program(fn, *args, mesh=mesh, kwargs=kwargs, names=names, axis_rules=axis_rules, **jit_options)
+    elif args or kwargs or names or axis_rules or jit_options:
         raise ShardflowError("A Program has its own arguments and options. Only `mesh` can be given with it.")
     else:
         program = fn if mesh is None else replaced(fn, mesh=mesh)
@@ -55,3 +63,18 @@ def analyze(
     progress.stage("Reading the partitioned program")
     found = join(captured.outline, captured.mesh, Boundary(lowered.parameters, lowered.first_result), partitioned)
     return Report(jax=jax.__version__, platform="cpu", findings=(), **found)
+
+
+def eval_names(
+    fn: Callable[..., Any], /, *args: Any, names: Any = None, kwargs: Mapping[str, Any] | None = None
+) -> Any:
+    """The output tree of `fn(*args)`, with a tuple of names for each array. It needs no mesh and no compiler.
+
+    Raises:
+        ShardflowError: The function lines up two different names, or could not be traced.
+    """
+    outline, traced = outline_only(Program(fn, *args, names=names, kwargs=kwargs))
+    found = iter(output_names(outline))
+    info = traced.program.traced.out_info
+    tree = jax.tree.map(lambda _: next(found), info, is_leaf=lambda node: isinstance(node, NamedArray))
+    return restored(tree[0]) if traced.call.purified else tree

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from shardflow.dims.rule import DimRule
 from shardflow.model.mesh import Axes, Request, Shape, Spec
-from shardflow.model.values import Frame, Link, Phase, Source
+from shardflow.model.values import Annotation, AxisRule, Frame, Link, Phase, Source
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +38,12 @@ class Step:
     scope: str
     inputs: list[Var]
     outputs: list[Var] = field(default_factory=list)
+    site: int = 0
+    """Equal for the equations that one call from outside JAX makes, in the forward and the backward pass."""
+    aligns: bool = True
+    """Whether the user chose which dimensions meet here."""
+    source: Source | None = None
+    """Its line, where that is not the innermost of the user's."""
     label: str | None = None
     rule: DimRule | None = None
     length: int | None = None
@@ -48,6 +54,11 @@ class Step:
     links: list[Link] = field(default_factory=list)
     carries: list[tuple[Var, Var]] = field(default_factory=list)
     """Each loop argument, and the output that it ends as. The two always have one layout."""
+
+    @property
+    def passes_values(self) -> bool:
+        """Whether it is known how its operands and results meet its bodies, which is as good as a rule."""
+        return self.is_call or self.primitive in ("cond", "scan", "shard_map", "while")
 
 
 def id_of(thing: Step | Var | None) -> int | None:
@@ -75,6 +86,9 @@ class Outline:
     outputs: list[End] = field(default_factory=list)
     constants: list[Var] = field(default_factory=list)
     stacks: list[tuple[Frame, ...]] = field(default_factory=list)
+    annotations: list[Annotation] = field(default_factory=list)
+    given_rules: tuple[AxisRule, ...] = ()
+    framework_rules: tuple[AxisRule, ...] = ()
 
     @cached_property
     def producers(self) -> dict[Var, Step]:
@@ -98,7 +112,7 @@ class Outline:
     def source_of(self, step: Step | None) -> Source:
         """The innermost line of the user's that an equation comes from, or else the function's `def`."""
         stack = () if step is None else self.stacks[step.stack]
-        return (stack[0] if stack else self.definition).source
+        return (step.source if step else None) or (stack[0] if stack else self.definition).source
 
     def innermost(self, var: Var) -> Var:
         """The value that `var` really is, through the calls that only hand it on."""

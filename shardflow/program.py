@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardflow.errors import ShardflowError, did_you_mean
+from shardflow.model.names import axis_rules_from
+from shardflow.model.values import AxisRule
 
 JIT_OPTIONS = (
     "in_shardings",
@@ -26,6 +28,8 @@ class Program:
     args: tuple[Any, ...]
     mesh: Any
     kwargs: Mapping[str, Any]
+    names: Any
+    axis_rules: tuple[AxisRule, ...]
     jit_options: Mapping[str, Any]
 
     def __init__(
@@ -35,6 +39,8 @@ class Program:
         *args: Any,
         mesh: Any = None,
         kwargs: Mapping[str, Any] | None = None,
+        names: Any = None,
+        axis_rules: Any = None,
         **jit_options: Any,
     ) -> None:
         if not callable(fn):
@@ -45,11 +51,12 @@ class Program:
             raise ShardflowError(f"`kwargs` should be a dict of keyword arguments, and is {type(kwargs).__name__}.")
         for option in jit_options:
             if option not in JIT_OPTIONS:
-                hint = did_you_mean(option, (*JIT_OPTIONS, "mesh", "kwargs"))
+                hint = did_you_mean(option, (*JIT_OPTIONS, "mesh", "kwargs", "names", "axis_rules"))
                 raise ShardflowError(
                     f"There is no option `{option}`.{hint} The function's own keyword arguments go in `kwargs={{...}}`."
                 )
         vars(self).update(fn=fn, args=args, mesh=mesh, kwargs=dict(kwargs or {}), jit_options=jit_options)
+        vars(self).update(names=names, axis_rules=() if axis_rules is None else axis_rules_from(axis_rules))
 
     def __repr__(self) -> str:
         return f"Program({getattr(self.fn, '__name__', type(self.fn).__name__)}, {len(self.args)} arguments)"

@@ -34,8 +34,14 @@ class Sources:
         return self._paths[filename]
 
     def definition_of(self, fn: Any) -> Frame:
-        """The `def` of `fn`, through decorators and partial applications."""
+        """The `def` of `fn`, through decorators and partial applications. For a library's, the user's current line."""
         code = _code_of(fn)
+        if code is None or not self.user_path(code.co_filename):
+            for frame, line in traceback.walk_stack(inspect.currentframe()):
+                if frame.f_globals.get("__package__") == "shardflow.cli":  # what is above it is not the user's
+                    break
+                if path := self.user_path(frame.f_code.co_filename):
+                    return Frame(path, line, frame.f_code.co_name)
         if code is None:
             return Frame("<unknown>", 0, type(fn).__name__)
         return Frame(display_path(code.co_filename), _def_line(code), code.co_name)

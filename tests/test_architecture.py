@@ -12,16 +12,17 @@ LAYERS = [
     "__init__ __main__",
     "cli",
     "analysis",
-    "report",
+    "report arrays",
     "render",
     "graph join capture",
+    "naming",
     "compiler outline",
     "hlo sources",
-    "dims",
-    "model program files progress",
+    "dims program",
+    "model files progress",
     "errors",
 ]
-WITH_JAX = {"analysis", "capture", "compiler.worker"}
+WITH_JAX = {"analysis", "arrays", "capture", "compiler.worker"}
 WITH_PRIVATE_APIS = {"capture.internals", "capture.lowering", "compiler.worker"}
 
 LEVELS = {name: level for level, row in enumerate(LAYERS) for name in row.split()}

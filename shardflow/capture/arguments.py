@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -28,25 +29,54 @@ class Call:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     options: Mapping[str, Any]
+    was_jitted: bool = False
+    purified: bool = False
+    """Whether the function returns the inputs that it changed, after its result."""
 
     def shardings(self) -> Iterator[Any]:
         yield from map(declared_sharding, filter(is_array_like, jax.tree.leaves((self.args, dict(self.kwargs)))))
         yield from jax.tree.leaves([self.options.get(name) for name in _SHARDING_OPTIONS])
 
-    def is_static(self, position: int) -> bool:
-        numbers, names = (self.options.get(f"static_arg{kind}") for kind in ("nums", "names"))
-        if numbers is not None:
-            return any(number in (position, position - len(self.args)) for number in np.ravel(numbers))
-        return self.argument_names()[position] in ((names,) if isinstance(names, str) else names or ())
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        try:
+            return list(inspect.signature(self.fn).parameters.values())
+        except (TypeError, ValueError):
+            return []
 
     def argument_names(self) -> list[str]:
-        try:
-            parameters = list(inspect.signature(self.fn).parameters.values())
-        except (TypeError, ValueError):
-            parameters = []
-        named = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-        rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "args")
+        named = [each.name for each in self._parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        rest = next((each.name for each in self._parameters if each.kind == each.VAR_POSITIONAL), "args")
         return [named[i] if i < len(named) else f"{rest}[{i - len(named)}]" for i in range(len(self.args))]
+
+    def is_static(self, argument: int | str) -> bool:
+        """By position or by keyword. As in JAX, either of the two options implies the other."""
+        numbers, names = (self.options.get(f"static_arg{kind}") for kind in ("nums", "names"))
+        numbers = None if numbers is None else [n + len(self.args) * (n < 0) for n in np.ravel(numbers).tolist()]
+        names = [names] if isinstance(names, str) else names
+        order = [each.name for each in self._parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+        if numbers is None:
+            numbers = [index for index, name in enumerate(order) if name in (names or ())]
+        if names is None:
+            names = [name for index, name in enumerate(order) if index in numbers]
+        return argument in (names if isinstance(argument, str) else numbers)
+
+    def traced_arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args = tuple(value for index, value in enumerate(self.args) if not self.is_static(index))
+        return args, {name: value for name, value in self.kwargs.items() if not self.is_static(name)}
+
+    def with_traced(self, traced: tuple[tuple[Any, ...], dict[str, Any]]) -> Call:
+        new = iter(traced[0])
+        args = tuple(value if self.is_static(index) else next(new) for index, value in enumerate(self.args))
+        return replace(self, args=args, kwargs={**self.kwargs, **traced[1]})
+
+    def input_paths(self) -> list[str]:
+        """The path of each traced leaf, in JAX's order."""
+        names = [name for index, name in enumerate(self.argument_names()) if not self.is_static(index)]
+        return [
+            (names[place.idx] if side.idx == 0 else place.key) + jax.tree_util.keystr(tuple(rest))
+            for (side, place, *rest), _ in jax.tree.leaves_with_path(self.traced_arguments())
+        ]
 
 
 def call_of(program: Program) -> Call:
@@ -56,7 +86,7 @@ def call_of(program: Program) -> Call:
     for family in ("static", "donate"):  # JAX works out the names from the numbers, and the reverse
         if any(name.startswith(family) for name in given):
             options = {name: value for name, value in options.items() if not name.startswith(family)}
-    return Call(fn, program.args, program.kwargs, options | given)
+    return Call(fn, program.args, program.kwargs, options | given, was_jitted=fn is not program.fn)
 
 
 def is_array_like(leaf: Any) -> bool:
@@ -65,42 +95,30 @@ def is_array_like(leaf: Any) -> bool:
 
 def bound_to(call: Call, mesh: Mesh | None) -> Call:
     """`call` with no data in it, and with each sharding moved to `mesh` by axis name."""
-
-    def bind(tree: Any, name: str) -> Any:
-        if not any(map(is_array_like, jax.tree.leaves(tree))):
-            return tree  # it may be static, and compared by identity
-        return jax.tree.map_with_path(lambda path, leaf: _abstract(leaf, name + jax.tree_util.keystr(path), mesh), tree)
-
     options = dict(call.options)
     for name in _SHARDING_OPTIONS:
         if name in options:
             options[name] = jax.tree.map_with_path(
-                lambda path, leaf, name=name: _rebound(leaf, f"`{name}{jax.tree_util.keystr(path)}`", mesh),
+                lambda path, leaf, name=name: rebound(leaf, f"`{name}{jax.tree_util.keystr(path)}`", mesh),
                 options[name],
             )
-    args = tuple(map(bind, call.args, call.argument_names()))
-    _check_in_shardings(call, options.get("in_shardings"))
-    return Call(call.fn, args, {name: bind(tree, name) for name, tree in call.kwargs.items()}, options)
+    call = replace(call, options=options)
+    (leaves, tree), paths = jax.tree.flatten(call.traced_arguments()), call.input_paths()
+    for index, sharding in spread_in_shardings(call).items():  # JAX 0.10 does not say which argument does not divide
+        if isinstance(sharding, NamedSharding) and is_array_like(leaves[index]):
+            _check_divides(tuple(leaves[index].shape), sharding, f"The argument `{paths[index]}`")
+    return call.with_traced(tree.unflatten([_abstract(*pair, mesh) for pair in zip(leaves, paths, strict=True)]))
 
 
-def _check_in_shardings(call: Call, shardings: Any) -> None:
-    """JAX 0.10 does not say which argument it is that does not divide."""
-    names = call.argument_names()
-    traced = [index for index in range(len(call.args)) if not call.is_static(index)]
-    args = tuple(call.args[index] for index in traced)
+def spread_in_shardings(call: Call) -> dict[int, Any]:
+    """The entry of `in_shardings` for each traced leaf, by its position."""
+    given = call.options.get("in_shardings")
+    entries, tree = jax.tree.flatten(tuple(given) if isinstance(given, list) else given, is_leaf=lambda e: e is None)
     try:
-        prefix = tuple(shardings) if isinstance(shardings, list) else shardings
-        spread = jax.tree.leaves(jax.tree.broadcast(prefix, args, is_leaf=_is_none), is_leaf=_is_none)
+        parts = tree.flatten_up_to(call.traced_arguments()[0])
     except ValueError:  # JAX explains a tree of the wrong shape well
-        return
-    for (path, leaf), sharding in zip(jax.tree.leaves_with_path(args, is_leaf=_is_none), spread, strict=False):
-        if isinstance(sharding, NamedSharding) and is_array_like(leaf):
-            subject = f"The argument `{names[traced[path[0].idx]]}{jax.tree_util.keystr(path[1:])}`"
-            _check_divides(tuple(leaf.shape), sharding, subject)
-
-
-def _is_none(value: Any) -> bool:
-    return value is None
+        return {}
+    return dict(enumerate(entry for entry, part in zip(entries, parts, strict=True) for _ in jax.tree.leaves(part)))
 
 
 def _abstract(leaf: Any, path: str, mesh: Mesh | None) -> Any:
@@ -109,7 +127,7 @@ def _abstract(leaf: Any, path: str, mesh: Mesh | None) -> Any:
     subject = f"The argument `{path}`"
     sharding = declared_sharding(leaf)
     if isinstance(sharding, NamedSharding | PartitionSpec):
-        sharding = _rebound(sharding, subject, mesh)
+        sharding = rebound(sharding, subject, mesh)
         _check_divides(tuple(leaf.shape), sharding, subject)
     elif isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices > 1:
         if not sharding.is_fully_replicated:
@@ -121,7 +139,7 @@ def _abstract(leaf: Any, path: str, mesh: Mesh | None) -> Any:
     return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding, weak_type=getattr(leaf, "weak_type", False))
 
 
-def _rebound(sharding: Any, subject: str, mesh: Mesh | None) -> Any:
+def rebound(sharding: Any, subject: str, mesh: Mesh | None) -> Any:
     sharding = getattr(sharding, "sharding", sharding)  # a Format also has a memory layout, which moves no data
     if not isinstance(sharding, NamedSharding | PartitionSpec):
         return sharding

@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
 
 from shardflow.model.values import Frame
 from shardflow.sources import Sources
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_LINEAR_ALGEBRA = os.sep + "linalg.py"
+
+
+class Where(NamedTuple):
+    stack: int
+    site: int
+    """Tells apart the calls into JAX, a library's too, and is the same under every transformation."""
+    in_linear_algebra: bool
+    """There JAX itself adds a matrix to its transpose, and the like."""
 
 
 class Stacks:
@@ -16,7 +31,8 @@ class Stacks:
         self._sources, self._table = sources, table
         self._index: dict[tuple[Frame, ...], int] = {}
         self._frames: dict[tuple[int, int], Frame] = {}
-        self._seen: dict[tuple[int, int | None], tuple[int, Any]] = {}
+        self._seen: dict[tuple[int, Where | None], tuple[Where, Any]] = {}
+        self._sites: dict[Any, int] = {}
 
     def intern(self, stack: tuple[Frame, ...]) -> int:
         if stack not in self._index:
@@ -24,25 +40,33 @@ class Stacks:
             self._table.append(stack)
         return self._index[stack]
 
-    def of(self, traceback: Any, outer: int | None) -> int:
-        """The stack of an equation inside the equation whose stack is `outer`.
+    def of(self, traceback: Any, outer: Where | None) -> Where:
+        """The stack of an equation inside the equation that is at `outer`.
 
         JAX cuts a traceback at the jit, loop or other trace that it was made in. Joining it to the caller's also
         means that a helper traced once shows the right caller at each of its call sites.
         """
         key = id(traceback), outer
         if key not in self._seen:
-            own = self._user_frames(traceback) if traceback is not None else ()
-            around = () if outer is None else self._table[outer]
+            raw = list(zip(*traceback.raw_frames(), strict=True)) if traceback is not None else []
+            own = self._user_frames(traceback, raw)
+            around = () if outer is None else self._table[outer.stack]
             already_joined = around and own[-len(around) :] == around
-            self._seen[key] = self.intern(own if already_joined else own + around), traceback  # keeps the id in use
+            calls = tuple((id(code), offset) for code, offset in raw if not code.co_filename.startswith(_JAX))
+            inner_files = itertools.takewhile(lambda name: name.startswith(_JAX), (code.co_filename for code, _ in raw))
+            where = Where(
+                self.intern(own if already_joined else own + around),
+                self._sites.setdefault((calls, outer and outer.site), len(self._sites)),
+                bool(outer and outer.in_linear_algebra) or any(name.endswith(_LINEAR_ALGEBRA) for name in inner_files),
+            )
+            self._seen[key] = where, traceback  # keeps the ids in use
         return self._seen[key][0]
 
-    def _user_frames(self, traceback: Any) -> tuple[Frame, ...]:
+    def _user_frames(self, traceback: Any, raw: list[tuple[CodeType, int]]) -> tuple[Frame, ...]:
         user_path = self._sources.user_path
         return tuple(
             self._frames.get((id(code), offset)) or self._frame(traceback, code, offset, path)
-            for code, offset in zip(*traceback.raw_frames(), strict=True)
+            for code, offset in raw
             if (path := user_path(code.co_filename))
         )
 

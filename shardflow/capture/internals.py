@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src import core, source_info_util
+from jax._src import core, pjit, source_info_util
 from jax._src import mesh as mesh_lib
 from jax._src.sharding_impls import UnspecifiedValue
-from jax.sharding import AbstractMesh, Mesh
+from jax.interpreters import batching, mlir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+CONSTRAINTS = (
+    (pjit.sharding_constraint_p, pjit.with_sharding_constraint, "sharding"),
+    (pjit.reshard_p, pjit.reshard, "dst_sharding"),
+)
+"""Each primitive that lays a value out, the function that users call for it, and its parameter for the layout."""
 
 
 def is_tracing() -> bool:
@@ -80,6 +87,31 @@ def is_unspecified(sharding: Any) -> bool:
     return isinstance(sharding, UnspecifiedValue)
 
 
+def trace_of(value: Any) -> Any:
+    return value._trace if isinstance(value, core.Tracer) else None
+
+
+def register_vmappable(kind: type, enter: Callable[..., Any], leave: Callable[..., Any]) -> None:
+    batching.register_vmappable(kind, int, int, enter, leave, None)
+
+
+def partitioning_rule(eqn: Any) -> Any:
+    """The sharding rule of a `custom_partitioning` equation. A function is called as JAX calls it when lowering."""
+    from jax._src.custom_partitioning_sharding_rule import str_to_sdy_sharding_rule
+
+    rule = eqn.params["sharding_rule"]
+    if not callable(rule):
+        return rule
+    with mlir.make_ir_context(), mlir.ir.Location.unknown():
+        operands, results = (
+            [mlir.ir.RankedTensorType.get(var.aval.shape, mlir.dtype_to_ir_type(var.aval.dtype)) for var in side]
+            for side in (eqn.invars, eqn.outvars)
+        )
+        rule = rule(*eqn.params["static_args"], mesh_lib.get_concrete_mesh(), operands, results)
+    rule, options = rule if isinstance(rule, tuple | list) else (rule, {})
+    return str_to_sdy_sharding_rule(rule, **options) if isinstance(rule, str) else rule
+
+
 def stored_aval(aval: Any) -> Any:
     return core.physical_aval(aval)
 
@@ -97,6 +129,35 @@ def tagged(eqn: Any, tag: str, params: dict[str, Any]) -> Any:
     return eqn.replace(params=params, source_info=info)
 
 
+def adopt_inner_jit(traced: Any, rebind: Callable[[Any], Any]) -> None:
+    """If a function does nothing but call a jit, as a framework's own jit does, make that jit's settings its own."""
+    jaxpr, params = traced.jaxpr.jaxpr, traced._params
+    if len(jaxpr.eqns) != 1 or jaxpr.eqns[0].primitive is not pjit.jit_p:
+        return
+    (eqn,) = jaxpr.eqns
+
+    def inner(name: str, variables: Any) -> dict[int, Any]:
+        return dict(zip(map(id, variables), eqn.params[name], strict=True))
+
+    def shardings(name: str, variables: Any, own: Any, settled: Any) -> tuple[Any, ...]:
+        given = inner(name, own)
+        return tuple(
+            rebind(given[id(var)]) if is_unspecified(old) and not done and id(var) in given else old
+            for var, old, done in zip(variables, params[name], settled, strict=True)
+        )
+
+    committed = [each.committed and isinstance(each.sharding, NamedSharding) for each in traced._meta_tys_flat]
+    donated = inner("donated_invars", eqn.invars)
+    traced._params = dict(
+        params,
+        in_shardings=shardings("in_shardings", jaxpr.invars, eqn.invars, committed),
+        out_shardings=shardings("out_shardings", jaxpr.outvars, eqn.outvars, [False] * len(jaxpr.outvars)),
+        donated_invars=tuple(
+            old or donated.get(id(var), False) for var, old in zip(jaxpr.invars, params["donated_invars"], strict=True)
+        ),
+    )
+
+
 class TracedProgram:
     """A `jax.stages.Traced`, with the jaxpr that is worth reporting and a way to lower another in its place."""
 
@@ -109,6 +170,8 @@ class TracedProgram:
         self.jaxpr = self._level.jaxpr
         params = self._level._params
         self.name: str = params["name"]
+        self.closed_over: int = traced._num_consts
+        """How many inputs come before the arguments."""
         self.donated: tuple[bool, ...] = params["donated_invars"]
         self.out_shardings: tuple[Any, ...] = params["out_shardings"]
         self.in_shardings = tuple(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,12 +15,12 @@ from jax.extend.core import Literal, subjaxprs
 from jax.sharding import AbstractMesh, Mesh
 
 from shardflow import progress
-from shardflow.capture.arguments import Call, bound_to, call_of
-from shardflow.capture.internals import TracedProgram, ambient_mesh, is_tracing
+from shardflow.capture.arguments import call_of
+from shardflow.capture.internals import ambient_mesh, is_tracing
 from shardflow.capture.lowering import Lowered, lower
 from shardflow.capture.meshes import JaxMesh, as_jax_mesh, choose_mesh, in_force, meshes_in, same_axes, with_types_of
+from shardflow.capture.outlining import Trace, outline_of, trace
 from shardflow.capture.specs import sizes_of
-from shardflow.capture.walk import outline_of
 from shardflow.errors import ShardflowError
 from shardflow.model.mesh import format_mesh
 from shardflow.outline import Outline
@@ -49,21 +50,49 @@ class Captured:
 def capture(program: Program) -> Captured:
     if is_tracing():
         raise ShardflowError("A program cannot be analysed from inside jit, grad or vmap. Call shardflow outside them.")
-    call, sources, ambient = call_of(program), Sources(), ambient_mesh()
-    own = meshes_in(call.shardings())
-    given = None if program.mesh is None else as_jax_mesh(program.mesh)
-    if given is not None and isinstance(program.mesh, Mapping):
-        given = with_types_of(given, own or meshes_in([ambient]))
-    mesh = choose_mesh(given, own, ambient)
+    with _afresh():
+        return _Tracer(program).capture()
 
+
+def outline_only(program: Program, *, as_given: bool = False) -> tuple[Outline, Trace]:
+    """The outline of a program that need have no mesh. With `as_given` it is traced in the contexts that are open."""
+    tracer = _Tracer(program)
+    with contextlib.nullcontext() if as_given else _afresh():
+        if as_given or is_tracing():
+            traced = trace(program, tracer.call, None, tracer.sources, as_given=True)
+        else:
+            traced = tracer.trace_on(tracer.chosen_mesh())
+        return outline_of(traced, program, tracer.sources)[0], traced
+
+
+@contextlib.contextmanager
+def _afresh() -> Iterator[None]:
     with _one_at_a_time, _analysis(next(_numbers)):
-        if mesh is None:
-            mesh = _closed_over(call, ambient, sources)
+        yield
+
+
+class _Tracer:
+    def __init__(self, program: Program) -> None:
+        self.program, self.call, self.sources, self.ambient = program, call_of(program), Sources(), ambient_mesh()
+        self.own = meshes_in(self.call.shardings())
+
+    def chosen_mesh(self) -> JaxMesh | None:
+        given = None if self.program.mesh is None else as_jax_mesh(self.program.mesh)
+        if given is not None and isinstance(self.program.mesh, Mapping):
+            given = with_types_of(given, self.own or meshes_in([self.ambient]))
+        return choose_mesh(given, self.own, self.ambient)
+
+    def trace_on(self, mesh: JaxMesh | None) -> Trace:
+        with in_force(mesh, self.ambient) as concrete:
+            return trace(self.program, self.call, concrete, self.sources)
+
+    def capture(self) -> Captured:
+        mesh = self.chosen_mesh() or self._closed_over()
         try:
-            return _capture_on(mesh, call, ambient, sources)
+            return self._capture_on(mesh)
         except ShardflowError:
             # Perhaps the function closes over a mesh that its arguments don't show.
-            if (inner := _other_mesh(mesh, call, own, ambient)) is None:
+            if (inner := self._other_mesh(mesh)) is None:
                 raise
         if not same_axes(inner, mesh):
             raise ShardflowError(
@@ -71,61 +100,51 @@ def capture(program: Program) -> Captured:
                 f"{format_mesh(sizes_of(mesh))}. Build it for that mesh (a target can take a `mesh` parameter), or use "
                 "bare PartitionSpecs inside it."
             )
-        return _capture_on(inner, call, ambient, sources)
+        return self._capture_on(inner)
 
+    def _capture_on(self, mesh: JaxMesh) -> Captured:
+        sizes = sizes_of(mesh)
+        with _afresh(), in_force(mesh, self.ambient) as concrete:
+            progress.stage("Tracing")
+            traced = trace(self.program, self.call, concrete, self.sources)
+            progress.stage("Lowering")
+            outline, tagged = outline_of(traced, self.program, self.sources)
+            with blaming_user_code("The function could not be lowered."):
+                lowered = lower(traced.program, tagged, tuple(sizes))
+        if lowered.job.devices != math.prod(sizes.values()):
+            raise ShardflowError(
+                f"JAX lowered the function for {lowered.job.devices} devices, and the mesh {format_mesh(sizes)} has "
+                f"{math.prod(sizes.values())}. Put all of its shardings on that mesh."
+            )
+        if any(not same_axes(inner, mesh) for inner in _meshes_inside(traced.program.jaxpr)):
+            raise ShardflowError("The function uses a second mesh. Put all of its shardings on one.")
+        return Captured(sizes, outline, lowered)
 
-def _capture_on(mesh: JaxMesh, call: Call, ambient: JaxMesh | None, sources: Sources) -> Captured:
-    sizes = sizes_of(mesh)
-    with in_force(mesh, ambient) as concrete:
-        progress.stage("Tracing")
-        bound = bound_to(call, concrete)
-        with blaming_user_code("The function could not be traced."):
-            program = _trace(bound)
-        progress.stage("Lowering")
-        outline, tagged = outline_of(program, sizes, sources.definition_of(call.fn), sources)
-        with blaming_user_code("The function could not be lowered."):
-            lowered = lower(program, tagged, tuple(sizes))
-    if lowered.job.devices != math.prod(sizes.values()):
-        raise ShardflowError(
-            f"JAX lowered the function for {lowered.job.devices} devices, and the mesh {format_mesh(sizes)} has "
-            f"{math.prod(sizes.values())}. Put all of its shardings on that mesh."
-        )
-    if any(not same_axes(inner, mesh) for inner in _meshes_inside(program.jaxpr)):
-        raise ShardflowError("The function uses a second mesh. Put all of its shardings on one.")
-    return Captured(sizes, outline, lowered)
-
-
-def _trace(call: Call) -> TracedProgram:
-    return TracedProgram(jax.jit(call.fn, **call.options).trace(*call.args, **call.kwargs))
-
-
-def _closed_over(call: Call, ambient: JaxMesh | None, sources: Sources) -> JaxMesh:
-    """The mesh of a program that shows one only in its body."""
-    try:
-        with in_force(None, ambient):
-            found = _meshes_inside(_trace(bound_to(call, None)).jaxpr)
-    except Exception as error:
-        raise ShardflowError(f"{_NO_MESH} Without one, tracing fails:\n{sources.describe(error)}") from error
-    if not found:
-        raise ShardflowError(_NO_MESH)
-    return as_jax_mesh(found[0])
-
-
-def _other_mesh(tried: JaxMesh, call: Call, own: list[JaxMesh], ambient: JaxMesh | None) -> JaxMesh | None:
-    """A mesh other than `tried` that the function's body uses, if it can be traced in some way that shows one."""
-    for mesh in dict.fromkeys((None, *own[:1], ambient, tried)):
+    def _closed_over(self) -> JaxMesh:
+        """The mesh of a program that shows one only in its body."""
         try:
-            with in_force(mesh, ambient) as concrete:
-                found = _meshes_inside(_trace(bound_to(call, concrete)).jaxpr)
-        except Exception:
-            continue
-        for inner in found:
-            # An abstract mesh inside may only echo the one in force.
-            echo = mesh is not None and isinstance(inner, AbstractMesh) and same_axes(inner, mesh)
-            stand_in = inner is concrete and not isinstance(mesh, Mesh)
-            if not (echo or stand_in or inner is tried or inner is tried.abstract_mesh):
-                return inner
-    return None
+            found = _meshes_inside(self.trace_on(None).program.jaxpr)
+        except ShardflowError as error:
+            raise ShardflowError(f"{_NO_MESH} Without one: {error}") from error
+        if not found:
+            raise ShardflowError(_NO_MESH)
+        return as_jax_mesh(found[0])
+
+    def _other_mesh(self, tried: JaxMesh) -> JaxMesh | None:
+        """A mesh other than `tried` that the function's body uses, if it can be traced in some way that shows one."""
+        for mesh in dict.fromkeys((None, *self.own[:1], self.ambient, tried)):
+            try:
+                with in_force(mesh, self.ambient) as concrete:
+                    found = _meshes_inside(trace(self.program, self.call, concrete, self.sources).program.jaxpr)
+            except ShardflowError:
+                continue
+            for inner in found:
+                # An abstract mesh inside may only echo the one in force.
+                echo = mesh is not None and isinstance(inner, AbstractMesh) and same_axes(inner, mesh)
+                stand_in = inner is concrete and not isinstance(mesh, Mesh)
+                if not (echo or stand_in or inner is tried or inner is tried.abstract_mesh):
+                    return inner
+        return None
 
 
 def _meshes_inside(jaxpr: Any) -> list[JaxMesh]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,46 +10,25 @@ from jax.extend.core import Literal
 from jax.sharding import NamedSharding
 
 from shardflow.capture import bodies
-from shardflow.capture.frames import Stacks
-from shardflow.capture.internals import TracedProgram, name_stack_parts, tagged
+from shardflow.capture.constraints import SCOPE, Note, aligned
+from shardflow.capture.frames import Stacks, Where
+from shardflow.capture.internals import CONSTRAINTS, name_stack_parts, partitioning_rule, tagged
 from shardflow.capture.specs import VarMaker, request_of
 from shardflow.dims.lookup import rule_of
 from shardflow.dims.table import Op
 from shardflow.hlo.module import TAG
 from shardflow.model.mesh import Axes, Mesh
-from shardflow.model.values import Frame, Phase
-from shardflow.outline import End, Outline, Step, Var, id_of
+from shardflow.model.values import Annotation, Phase
+from shardflow.outline import Outline, Step, Var, id_of
 from shardflow.sources import Sources
 
-_REQUEST_PARAMS = {"sharding_constraint": "sharding", "reshard": "dst_sharding"}
-
-
-def outline_of(program: TracedProgram, mesh: Mesh, definition: Frame, sources: Sources) -> tuple[Outline, Any]:
-    """The program's outline, and its tagged jaxpr."""
-    walker = Walker(Outline(program.name, definition), mesh, sources)
-    outline, jaxpr = walker.outline, program.jaxpr
-    inputs = [walker.var(aval, ()) for aval in jaxpr.in_avals]
-    tagged_jaxpr, outputs = walker.walk(jaxpr, inputs, None, ())
-
-    info = jaxpr.jaxpr.debug_info
-    for ends, variables, paths, fallback, shardings in (
-        (outline.inputs, inputs, info.arg_names, "args", program.in_shardings),
-        (outline.outputs, outputs, info.result_paths, "result", program.out_shardings),
-    ):
-        named = isinstance(paths, tuple) and len(paths) == len(variables)
-        for index, (var, sharding) in enumerate(zip(variables, shardings, strict=True)):
-            path = named and paths[index]
-            request = request_of(sharding, len(var.shape), mesh)
-            ends.append(End(var, path or f"{fallback}[{index}]", request, getattr(sharding, "memory_kind", None)))
-    for end, donated in zip(outline.inputs, program.donated, strict=True):
-        end.donated, end.var.requested = donated, end.requested
-        end.var.memory_kind = end.memory_kind or end.var.memory_kind
-    return outline, tagged_jaxpr
+_REQUEST_PARAMS = {primitive.name: param for primitive, _, param in CONSTRAINTS}
 
 
 class Walker:
-    def __init__(self, outline: Outline, mesh: Mesh, sources: Sources) -> None:
-        self.outline, self.mesh = outline, mesh
+    def __init__(self, outline: Outline, mesh: Mesh, sources: Sources, notes: Mapping[str, Note]) -> None:
+        self.outline, self.mesh, self._notes = outline, mesh, notes
+        self._places: list[Where] = []
         self.var = VarMaker(mesh, outline.vars)
         self._stacks = Stacks(sources, outline.stacks)
         self._constants: dict[Any, Var] = {}
@@ -86,25 +65,45 @@ class Walker:
 
     def _step(self, eqn: Any, inputs: list[Var], parent: Step | None, manual: Axes) -> Step:
         scopes, transforms = name_stack_parts(eqn)
-        stack = self._stacks.of(eqn.source_info.traceback, parent.stack if parent else None)
-        scope = "/".join(filter(None, (parent.scope if parent else "", *(name for name in scopes if name != _REMAT))))
+        where = self._stacks.of(eqn.source_info.traceback, self._places[parent.id] if parent else None)
+        own_scopes = (name for name in scopes if name != _REMAT and not name.startswith(SCOPE))
+        phase, params = _phase(scopes, transforms, parent), eqn.params
         step = Step(
             len(self.outline.steps),
             id_of(parent),
             eqn.primitive.name,
-            _phase(scopes, transforms, parent),
-            stack,
-            scope,
+            phase,
+            where.stack,
+            "/".join(filter(None, (parent.scope if parent else "", *own_scopes))),
             inputs,
             [self.var(var.aval, manual) for var in eqn.outvars],
+            where.site,
+            aligns=phase == "forward" and not where.in_linear_algebra,
         )
         self.outline.steps.append(step)
-        op = Op(tuple(var.shape for var in inputs), tuple(var.shape for var in step.outputs), eqn.params)
+        self._places.append(where)
+        if step.primitive == "custom_partitioning":
+            params = {**params, "sharding_rule": partitioning_rule(eqn)}
+        op = Op(tuple(var.shape for var in inputs), tuple(var.shape for var in step.outputs), params)
         step.rule = rule_of(step.primitive, op)
-        if isinstance(name := eqn.params.get("name"), str):
+        if isinstance(name := params.get("name"), str):
             step.label = name
-        self._note_requests(step, eqn.params)
+        self._note_requests(step, params)
+        self._annotate(step, params, self._notes.get(scopes[-1]) if scopes else None)
         return step
+
+    def _annotate(self, step: Step, params: Any, note: Note | None) -> None:
+        if step.primitive == "name_dims" and any(params["names"]):
+            source = self.outline.source_of(step)
+            annotation = Annotation("name_dims", step.outputs[0].id, step.id, source, None, params["names"])
+            self.outline.annotations.append(annotation)
+        elif note is not None and step.primitive in _REQUEST_PARAMS:
+            step.source, (var,) = note.source, step.outputs
+            if step.phase != "backward":
+                names = aligned(note, var.shape, [d for d, axes in enumerate(var.requested or ()) if axes is None])
+                source = self.outline.source_of(step)
+                annotation = Annotation(note.by, var.id, step.id, source, note.variable, names, var.requested)
+                self.outline.annotations.append(annotation)
 
     def _note_requests(self, step: Step, params: Any) -> None:
         if step.primitive == "device_put":

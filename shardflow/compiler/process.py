@@ -115,8 +115,6 @@ def _timeout() -> float:
 
 
 def _gist(log: str) -> str:
-    """The last few lines that are neither a native stack trace nor a routine message."""
-    lines = [
-        line[:400] for line in log.splitlines() if line.strip() and not re.match(r"\s+@ |\*\*\* |[IW]\d{4} ", line)
-    ]
-    return "\n".join(lines[-8:])
+    """The first few lines that are neither a native stack trace nor a routine message."""
+    noise = re.compile(r"\s*$|\s+@ |\*\*\* |[IW]\d{4} ")
+    return "\n".join([line[:400] for line in log.splitlines() if not noise.match(line)][:4])

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import re
 import string
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 Dim = tuple[str, ...]
@@ -44,6 +42,10 @@ class DimRule:
         if self.sizes:
             parts.append(f"sizes={{{','.join(f'{factor}:{size}' for factor, size in self.sizes)}}}")
         return " ".join(filter(None, parts))
+
+    def sizes_of(self, dim: Dim) -> list[int]:
+        sizes = dict(self.sizes)
+        return [sizes[factor] for factor in dim]
 
     def __str__(self) -> str:
         return self.text
@@ -85,44 +87,3 @@ def make_rule(
 def _letter(index: int) -> str:
     turn, place = divmod(index, 26)
     return string.ascii_lowercase[place] + (str(turn) if turn else "")
-
-
-_SET = re.compile(r"(\w+)\s*=\s*\{([^{}]*)\}")
-_FACTOR = re.compile(r"[^\W\d]\w*")
-
-
-@functools.lru_cache(maxsize=4096)
-def parse_rule(text: str) -> DimRule:
-    """Read what `str(rule)` writes. Raises ValueError for anything else."""
-    sets = {name: re.findall(r"[^\s,]+", members) for name, members in _SET.findall(text)}
-    if unknown := sets.keys() - {"reduce", "whole", "permute", "sizes"}:
-        raise ValueError(f"`{min(unknown)}` is not one of reduce, whole, permute and sizes")
-    sides = _SET.sub("", text).split("->")
-    if len(sides) != 2:
-        raise ValueError("it needs exactly one `->`")
-    inputs, outputs = (tuple(map(_parse_operand, side.split(","))) if side.strip() else () for side in sides)
-    sizes = []
-    for entry in sets.get("sizes", ()):
-        factor, _, size = entry.partition(":")
-        if not size.isdecimal():
-            raise ValueError(f"`{entry}` should be a factor and its size, such as `a:4`")
-        sizes.append((factor, int(size)))
-    reduce, whole, permute = (frozenset(sets.get(name, ())) for name in ("reduce", "whole", "permute"))
-    if stray := (reduce | whole | permute | dict(sizes).keys()) - factors_of((*inputs, *outputs)):
-        raise ValueError(f"`{min(stray)}` is in no operand or result")
-    return DimRule(inputs, outputs, reduce, whole, permute, tuple(sorted(sizes)))
-
-
-def _parse_operand(text: str) -> Operand:
-    text = text.strip()
-    if text.startswith("(") and text.endswith(")"):
-        text = text[1:-1]
-    dims = tuple(tuple(word.split("*")) for word in re.sub(r"\s*\*\s*", "*", text).split())
-    for factor in itertools.chain(*dims):
-        if not _FACTOR.fullmatch(factor):
-            raise ValueError(f"`{factor}` is not the name of a factor")
-    return dims
-
-
-def factors_of(operands: Sequence[Operand]) -> set[str]:
-    return {factor for operand in operands for dim in operand for factor in dim}

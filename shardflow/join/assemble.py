@@ -14,11 +14,13 @@ from shardflow.join.collectives import collective_of, run_counts
 from shardflow.join.evidence import Boundary, Evidence, read_evidence
 from shardflow.join.gaps import unknowable_calls
 from shardflow.join.reshards import find_reshards
-from shardflow.join.specs import Specs, origin_of, resolve_specs
+from shardflow.join.specs import Specs, resolve_specs
+from shardflow.join.values import ValueMaker
 from shardflow.model.mesh import Mesh, replicated
 from shardflow.model.sizes import bytes_of
-from shardflow.model.values import Collective, Equation, Gap, Memory, Port, Reshard, Value
-from shardflow.outline import End, Outline, Step, Var
+from shardflow.model.values import Collective, Equation, Gap, Memory, Port, Reshard
+from shardflow.naming import name_dimensions
+from shardflow.outline import Outline, Step
 
 
 @dataclass
@@ -37,19 +39,25 @@ def join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partitio
         joined = _Joined(resolve_specs(outline, evidence, mesh), evidence)
     else:
         joined = _join(outline, mesh, boundary, partitioned)
-    specs = joined.specs
-    inputs = tuple(_port(end, _fields(end.var, specs)) for end in outline.inputs)
-    outputs = tuple(_output(end, joined.evidence.leaving[i], specs) for i, end in enumerate(outline.outputs))
+    naming = name_dimensions(outline)
+    values = ValueMaker(outline, joined.specs, naming)
+    inputs = tuple(map(values.input, outline.inputs))
+    outputs = tuple(values.output(end, joined.evidence.leaving[i]) for i, end in enumerate(outline.outputs))
+    unruled = (step.primitive for step in outline.steps if step.rule is None and not step.passes_values)
     return {
         "name": outline.name,
         "source": outline.definition.source,
         "mesh": dict(mesh),
         "inputs": inputs,
         "outputs": outputs,
-        "constants": tuple(Value(**_fields(var, specs)) for var in outline.constants),
-        "equations": tuple(_equation(step, outline, specs) for step in outline.steps),
+        "constants": tuple(map(values, outline.constants)),
+        "equations": tuple(_equation(step, outline, values) for step in outline.steps),
         "collectives": tuple(joined.collectives),
         "reshards": tuple(joined.reshards),
+        "annotations": tuple(outline.annotations),
+        "axis_rules": tuple(dict.fromkeys((*outline.given_rules, *outline.framework_rules))),
+        "conflicts": naming.conflicts,
+        "without_rule": tuple(sorted(set(unruled))),
         "incomplete": tuple(joined.gaps),
         "memory": Memory(_bytes_on_device(inputs), _bytes_on_device(outputs)),
         "stacks": tuple(outline.stacks),
@@ -84,41 +92,7 @@ def _join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partiti
     return _Joined(specs, evidence, collectives, reshards, gaps)
 
 
-def _fields(var: Var, specs: Specs) -> dict[str, Any]:
-    spec = specs.of(var)
-    return {
-        "id": var.id,
-        "shape": var.shape,
-        "local_shape": specs.local_shape(var, spec),
-        "dtype": var.dtype,
-        "spec": spec,
-        "names": (None,) * len(var.shape),
-        "unreduced": var.unreduced,
-        "manual": var.manual,
-        "memory_kind": var.memory_kind,
-        "origin": specs.origin(var),
-        "requested": var.requested,
-    }
-
-
-def _port(end: End, fields: dict[str, Any]) -> Port:
-    return Port(**fields, path=end.path, donated=end.donated)
-
-
-def _output(end: End, spec: Any, specs: Specs) -> Port:
-    """An output has the id of the value that is returned, and the layout in which it leaves."""
-    requested = end.var.requested if end.requested is None else end.requested
-    leaving = {
-        "spec": spec,
-        "local_shape": specs.local_shape(end.var, spec),
-        "origin": origin_of(spec, requested, derived=False),
-        "requested": end.requested,
-        "memory_kind": end.memory_kind or end.var.memory_kind,
-    }
-    return _port(end, _fields(end.var, specs) | leaving)
-
-
-def _equation(step: Step, outline: Outline, specs: Specs) -> Equation:
+def _equation(step: Step, outline: Outline, values: ValueMaker) -> Equation:
     return Equation(
         id=step.id,
         parent=step.parent,
@@ -126,13 +100,13 @@ def _equation(step: Step, outline: Outline, specs: Specs) -> Equation:
         phase=step.phase,
         source=outline.source_of(step),
         inputs=tuple(var.id for var in step.inputs),
-        outputs=tuple(Value(**_fields(var, specs)) for var in step.outputs),
+        outputs=tuple(map(values, step.outputs)),
         stack=step.stack,
         scope=step.scope,
         label=step.label,
         rule=str(step.rule) if step.rule else None,
         length=step.length,
-        arguments=tuple(Value(**_fields(var, specs)) for var in step.arguments),
+        arguments=tuple(map(values, step.arguments)),
         links=tuple(step.links),
     )
 

@@ -6,7 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from shardflow.model.values import Collective, Equation, Finding, Frame, Gap, Memory, Port, Reshard, Source, Value
+from shardflow.model.values import (
+    Annotation,
+    AxisRule,
+    Collective,
+    Conflict,
+    Equation,
+    Finding,
+    Frame,
+    Gap,
+    Memory,
+    Port,
+    Reshard,
+    Source,
+    Value,
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -24,6 +38,10 @@ class Facts:
     equations: tuple[Equation, ...]
     collectives: tuple[Collective, ...]
     reshards: tuple[Reshard, ...]
+    annotations: tuple[Annotation, ...]
+    axis_rules: tuple[AxisRule, ...]
+    conflicts: tuple[Conflict, ...]
+    without_rule: tuple[str, ...]
     findings: tuple[Finding, ...]
     incomplete: tuple[Gap, ...]
     memory: Memory

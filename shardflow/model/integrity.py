@@ -39,6 +39,19 @@ def problems(facts: Facts) -> Iterator[str]:
         yield from _missing(owner, "collective", reshard.collectives, range(len(facts.collectives)))
         for spec in (reshard.before, reshard.after):
             yield from _spec_problems(owner, spec, values[reshard.value], facts.mesh)
+    for index, annotation in enumerate(facts.annotations):
+        owner = f"annotation {index}"
+        yield from _missing(owner, "equation", [annotation.equation], equations)
+        yield from _missing(owner, "value", [annotation.value], values)
+        if annotation.value is not None:
+            yield from _spec_problems(owner, annotation.resolved, values[annotation.value], facts.mesh)
+            if len(annotation.names) != len(values[annotation.value].shape):
+                yield f"{owner} does not have one name for each dimension"
+    for conflict in facts.conflicts:
+        yield from _missing("a conflict", "equation", [conflict.equation], equations)
+        yield from _missing("a conflict", "annotation", conflict.annotations, range(len(facts.annotations)))
+        if not len(conflict.names) == len(conflict.annotations) == 2:
+            yield "a conflict does not have two names"
     yield from _missing("a gap", "equation", (gap.equation for gap in facts.incomplete), equations)
 
 
@@ -54,6 +67,7 @@ def _value_problems(value: Value, mesh: Mesh) -> Iterator[str]:
         yield f"{owner} does not have one name for each dimension"
     yield from _spec_problems(owner, value.spec, value, mesh)
     yield from _spec_problems(owner, value.requested, value, mesh)
+    yield from _spec_problems(owner, value.ruled, value, mesh)
 
 
 def _spec_problems(owner: str, spec: Request | None, value: Value, mesh: Mesh) -> Iterator[str]:

@@ -10,6 +10,7 @@ from shardflow.model.mesh import Axes, Request, Shape, Spec
 Origin = Literal["explicit", "inferred", "derived", "unknown"]
 Phase = Literal["forward", "backward", "remat"]
 LinkKind = Literal["same", "slice", "stack", "carry", "enter", "leave", "opaque"]
+Writer = Literal["names", "name_dims", "constraint", "flax", "haliax", "maxtext"]
 Place = Literal["operand", "result", "boundary", "carry", "output"]
 
 
@@ -50,6 +51,7 @@ class Value:
     memory_kind: str
     origin: Origin
     requested: Request | None
+    ruled: Request | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,6 +120,35 @@ class Reshard:
     after: Spec | None
     collectives: tuple[int, ...]
     where: Place
+
+
+@dataclass(frozen=True, slots=True)
+class AxisRule:
+    name: str
+    axes: Axes
+
+
+@dataclass(frozen=True, slots=True)
+class Annotation:
+    """Something that the user wrote about a value: the names of an argument, a `name_dims` or a constraint."""
+
+    by: Writer
+    value: int | None
+    equation: int | None
+    source: Source
+    variable: str | None
+    names: tuple[str | None, ...]
+    resolved: Request | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Conflict:
+    """An equation that lines up two different names, and the annotation that each comes from."""
+
+    equation: int
+    source: Source
+    names: tuple[str, ...]
+    annotations: tuple[int, ...]
 
 
 @dataclass(frozen=True, slots=True)

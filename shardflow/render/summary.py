@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from shardflow.model.facts import Facts, ancestors
+from shardflow.model.names import conflict_text
 from shardflow.model.sizes import format_bytes
 from shardflow.model.traffic import totals, traffic
 from shardflow.model.values import Collective
@@ -64,6 +65,13 @@ def _warnings(facts: Facts) -> list[str]:
         gaps[_GAPS_SHOWN:] = [f"Incomplete at {words.counted(len(gaps) - _GAPS_SHOWN, 'more place')}."]
     if unknown := sum(value.spec is None for value in facts.values.values()):
         gaps.append(f"The sharding of {words.counted(unknown, 'value')} is unknown.")
+    for each in facts.conflicts[:_GAPS_SHOWN]:
+        primitive = facts.equations[each.equation].primitive
+        gaps.append(f"Name conflict at {each.source}: {conflict_text(each, primitive, facts.annotations)}")
+    if facts.without_rule and any(any(each.names) for each in facts.annotations):
+        gaps.append(
+            f"Names stop at {', '.join(facts.without_rule)}, for want of a rule. See `shardflow.register_rule`."
+        )
     return gaps
 
 
@@ -103,17 +111,18 @@ def _costliest(facts: Facts, *, full: bool) -> Table:
 def _need(facts: Facts, collective: Collective) -> str:
     if collective.equation is None:
         return "output"
-    equation = facts.equations[collective.equation]
-    return equation.primitive + words.phase_text(equation)
+    equation, value = facts.equations[collective.equation], facts.values.get(collective.value)  # type: ignore[arg-type]
+    named = f" {words.names_text(value)}" if value and any(value.names) else ""
+    return equation.primitive + words.phase_text(equation) + named
 
 
 def _ports(facts: Facts) -> Table:
     rows: list[tuple[str, ...]] = [
-        (side, f"%{port.id}", port.path, words.value_text(port), port.origin)
+        (side, f"%{port.id}", port.path, words.value_text(port), port.origin, words.ruled_text(port))
         for side, ports in (("in", facts.inputs), ("out", facts.outputs))
         for port in ports
     ]
-    return Table("Inputs and outputs", ("", "value", "path", "sharding", "origin"), rows)
+    return Table("Inputs and outputs", ("", "value", "path", "sharding", "origin", "axis rules"), rows)
 
 
 def _equations(facts: Facts) -> Table:
@@ -130,10 +139,12 @@ def _equations(facts: Facts) -> Table:
         operands = " ".join(f"%{source}" for source in equation.inputs[:4]) + (" …" if equation.inputs[4:] else "")
         head = (str(equation.id), f"{indent}{words.equation_text(equation)} {operands}")
         results: list[tuple[str, str]] = [
-            (f"%{value.id} {words.value_text(value)}", value.origin) for value in equation.outputs
+            (f"%{value.id} {words.value_text(value)}", "; ".join(filter(None, (value.origin, words.ruled_text(value)))))
+            for value in equation.outputs
         ]
         first, *rest = results or [("", "")]
-        rows.append((*head, *first, equation.phase, str(equation.source)))
-        rows += [("", "", *result, "", "") for result in rest]
-        rows += [("", "", f"! {note}", "", "", "") for note in notes.get(equation.id, ())]
-    return Table("Equations", ("id", "equation", "result", "origin", "phase", "line"), rows, ("id",))
+        rule = equation.rule or ("none" if equation.primitive in facts.without_rule else "its body's")
+        rows.append((*head, *first, equation.phase, str(equation.source), rule))
+        rows += [("", "", *result, "", "", "") for result in rest]
+        rows += [("", "", f"! {note}", "", "", "", "") for note in notes.get(equation.id, ())]
+    return Table("Equations", ("id", "equation", "result", "origin", "phase", "line", "rule"), rows, ("id",))

@@ -29,7 +29,24 @@ def axes_text(axes: Axes) -> str:
 
 
 def type_text(value: Value) -> str:
-    return f"{short_dtype(value.dtype)}[{','.join(map(str, value.shape))}]"
+    dims = (f"{name}={size}" if name else str(size) for name, size in zip(value.names, value.shape, strict=True))
+    return f"{short_dtype(value.dtype)}[{','.join(dims)}]"
+
+
+def names_text(value: Value) -> str:
+    """The shape, with names in place of sizes."""
+    return f"[{','.join(name or str(size) for name, size in zip(value.names, value.shape, strict=True))}]"
+
+
+def ruled_text(value: Value) -> str:
+    """Which rule gave which mesh axis, and where the compiler chose otherwise."""
+    phrases = []
+    for name, wanted, axes in zip(value.names, value.ruled or (), value.spec or (), strict=False):
+        if wanted is not None and wanted != axes:
+            phrases.append(f"{name}→{','.join(wanted) or 'none'}, but the compiler chose {','.join(axes) or 'none'}")
+        elif wanted:
+            phrases.append(f"{name}→{axes_text(wanted)}")
+    return "; ".join(phrases)
 
 
 def layout_text(value: Value) -> str:

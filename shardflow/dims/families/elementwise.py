@@ -34,8 +34,8 @@ def _broadcasting(inputs: tuple[Shape, ...], outputs: tuple[Shape, ...]) -> DimR
 
 
 @rule_for(
-    "copy device_put layout_constraint multiple_of name optimization_barrier relayout reshard sharding_constraint",
-    "stage stop_gradient with_memory_space_constraint xla_metadata_value",
+    "copy device_put layout_constraint multiple_of name name_dims optimization_barrier relayout reshard",
+    "sharding_constraint stage stop_gradient with_memory_space_constraint xla_metadata_value",
     "freeze new_ref pin unpin",
 )
 def identity(op: Op) -> DimRule:

@@ -1,0 +1,1 @@
+"""Helpers for arrays in hand, apart from the analysis."""

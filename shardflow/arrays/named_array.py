@@ -1,0 +1,272 @@
+"""Arrays that carry their dimension names from one op to the next."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from shardflow.capture.arguments import is_array_like
+from shardflow.capture.internals import register_vmappable, trace_of
+from shardflow.capture.tracing import outline_only
+from shardflow.errors import ShardflowError, did_you_mean
+from shardflow.model.names import Names, checked_names
+from shardflow.naming import output_names
+from shardflow.program import Program
+
+
+def named(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a JAX function take and return `NamedArray`s.
+
+    `fn` is traced to work out the names, and then called on the plain arrays. A conflict of names raises.
+    """
+
+    @functools.wraps(fn)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_named)
+        places = [index for index, leaf in enumerate(leaves) if is_array_like(leaf)]
+
+        @functools.wraps(fn)
+        def on_arrays(*arrays: Any) -> Any:
+            given = dict(zip(places, arrays, strict=True))
+            args, kwargs = tree.unflatten([given.get(index, leaf) for index, leaf in enumerate(leaves)])
+            return jax.tree.map(_plain, fn(*args, **kwargs), is_leaf=_is_named)
+
+        names = iter(_names_after(on_arrays, [leaves[index] for index in places]))
+        results = on_arrays(*(_plain(leaves[index]) for index in places))
+        return jax.tree.map(lambda leaf: NamedArray(leaf, next(names)) if _is_traced(leaf) else leaf, results)
+
+    return wrapper
+
+
+def _is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)
+
+
+def _names_after(fn: Callable[..., Any], operands: list[Any]) -> list[Names]:
+    @functools.wraps(fn)
+    def only_arrays(*arrays: Any) -> list[Any]:
+        return list(filter(_is_traced, jax.tree.leaves(fn(*arrays))))
+
+    types = [_type_of(each) for each in operands]
+    names = [each.names if _is_named(each) else None for each in operands]
+    return output_names(outline_only(Program(only_arrays, *types, names=names), as_given=True)[0])
+
+
+def _type_of(operand: Any) -> Any:
+    array = _plain(operand)
+    return array if isinstance(array, jax.ShapeDtypeStruct) else jax.eval_shape(lambda x: x, array)
+
+
+def _is_named(value: Any) -> bool:
+    return isinstance(value, NamedArray)
+
+
+def _plain(value: Any) -> Any:
+    return value.array if isinstance(value, NamedArray) else value
+
+
+def _binary(op: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    lifted = named(lambda left, right: op(jnp.asarray(left), right))
+
+    def forward(self: NamedArray, other: Any) -> Any:
+        return lifted(self, other) if is_array_like(other) or np.isscalar(other) else NotImplemented
+
+    return forward, lambda self, other: lifted(other, self)
+
+
+def _unary(op: Any) -> Any:
+    return lambda self: NamedArray(op(self.array), self.names)
+
+
+def _reduction(function: Any) -> Any:
+    def method(self: NamedArray, axis: Any = None, **options: Any) -> NamedArray:
+        several = isinstance(axis, tuple | list)
+        dims = None if axis is None else tuple(map(self._dim, axis)) if several else self._dim(axis)
+        return named(function)(self, axis=dims, **options)
+
+    method.__doc__ = f"`jnp.{function.__name__}` over one or several dimensions, by name or position."
+    return method
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class NamedArray:
+    """An array with a name, or None, for each dimension. Broadcasting is by position, and the names are checked."""
+
+    __slots__ = ("_names", "array")
+    __array_ufunc__ = None  # NumPy's operators then defer to ours
+    array: Any
+    _names: Names
+
+    def __init__(self, array: Any, names: Any) -> None:
+        self.array = _plain(array) if is_array_like(array) else jnp.asarray(array)
+        self._names = checked_names(names, self.array.shape, "a NamedArray")
+
+    @property
+    def names(self) -> Names:
+        # A scan takes leading dimensions off its operands, and puts them on its results.
+        extra = len(getattr(self.array, "shape", self._names)) - len(self._names)
+        return (None,) * extra + self._names[max(0, -extra) :]
+
+    @property
+    def named_shape(self) -> dict[str, int]:
+        """The size of each dimension that has a name."""
+        return {name: size for name, size in zip(self.names, self.shape, strict=True) if name is not None}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.array.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> NamedArray:
+        return NamedArray(self.array.T, self.names[::-1])
+
+    @property
+    def at(self) -> _At:
+        """`x.at[{"time": 0}].set(v)`, and the other updates of `jax.Array.at`."""
+        return _At(self)
+
+    def astype(self, dtype: Any) -> NamedArray:
+        return NamedArray(self.array.astype(dtype), self.names)
+
+    def transpose(self, *order: str | int) -> NamedArray:
+        return named(jnp.transpose)(self, tuple(map(self._dim, order)) or None)
+
+    def reshape(self, *shape: Any) -> NamedArray:
+        return named(lambda x: x.reshape(*shape))(self)
+
+    def iterate(self, axis: str | int) -> Iterator[NamedArray]:
+        """Each slice along one dimension. `iter(x)` goes along the first."""
+        dim = self._dim(axis)
+        return (self[{dim: index}] for index in range(self.shape[dim]))
+
+    sum, mean, prod, var, std = map(_reduction, (jnp.sum, jnp.mean, jnp.prod, jnp.var, jnp.std))
+    max, min, argmax, argmin, any, all = map(_reduction, (jnp.max, jnp.min, jnp.argmax, jnp.argmin, jnp.any, jnp.all))
+
+    __add__, __radd__ = _binary(operator.add)
+    __sub__, __rsub__ = _binary(operator.sub)
+    __mul__, __rmul__ = _binary(operator.mul)
+    __truediv__, __rtruediv__ = _binary(operator.truediv)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv)
+    __mod__, __rmod__ = _binary(operator.mod)
+    __pow__, __rpow__ = _binary(operator.pow)
+    __matmul__, __rmatmul__ = _binary(operator.matmul)
+    __and__, __rand__ = _binary(operator.and_)
+    __or__, __ror__ = _binary(operator.or_)
+    __xor__, __rxor__ = _binary(operator.xor)
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = (
+        _binary(op)[0] for op in (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
+    )
+    __neg__, __pos__, __abs__, __invert__ = map(_unary, (operator.neg, operator.pos, operator.abs, operator.invert))
+
+    def __getitem__(self, index: Any) -> NamedArray:
+        return self.at[index].get()
+
+    def __iter__(self) -> Iterator[NamedArray]:
+        return self.iterate(0)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __bool__(self) -> bool:
+        return bool(self.array)
+
+    def __float__(self) -> float:
+        return float(self.array)
+
+    def __int__(self) -> int:
+        return int(self.array)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.array, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"NamedArray({self.array!r}, {self.names})"
+
+    def _dim(self, axis: str | int) -> int:
+        if not isinstance(axis, str):
+            if not -self.ndim <= axis < self.ndim:
+                raise ShardflowError(f"There is no dimension {axis} in an array with the names {self.names}.")
+            return axis % self.ndim
+        if self.names.count(axis) > 1:
+            raise ShardflowError(f"`{axis}` is in {self.names} more than once. Give the position of the dimension.")
+        if axis not in self.names:
+            raise ShardflowError(f"There is no `{axis}` in {self.names}.{did_you_mean(axis, filter(None, self.names))}")
+        return self.names.index(axis)
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Names]:
+        return [(jax.tree_util.GetAttrKey("array"), self.array)], self.names
+
+    @classmethod
+    def tree_unflatten(cls, names: Names, children: Any) -> NamedArray:
+        made = object.__new__(cls)  # JAX also puts things here that are not arrays
+        (made.array,), made._names = children, names
+        return made
+
+
+class _At:
+    def __init__(self, owner: NamedArray, index: Any = ()) -> None:
+        self._owner, self._index = owner, index
+
+    def __getitem__(self, index: Any) -> _At:
+        if isinstance(index, Mapping):
+            by_dim = {self._owner._dim(axis): entry for axis, entry in index.items()}
+            index = tuple(by_dim.get(dim, slice(None)) for dim in range(self._owner.ndim))
+        return _At(self._owner, index)
+
+    def get(self, **options: Any) -> NamedArray:
+        return named(lambda x, index: jnp.asarray(x).at[index].get(**options))(self._owner, self._index)
+
+    def _update(self, method: str, values: Any, **options: Any) -> NamedArray:
+        if _is_named(values):
+            _names_after(jnp.equal, [self.get(), values])  # raises if they conflict
+        index = jax.tree.map(_plain, self._index, is_leaf=_is_named)
+        updated = getattr(jnp.asarray(self._owner.array).at[index], method)(_plain(values), **options)
+        return NamedArray(updated, self._owner.names)
+
+    set = functools.partialmethod(_update, "set")
+    add = functools.partialmethod(_update, "add")
+    subtract = functools.partialmethod(_update, "subtract")
+    multiply = functools.partialmethod(_update, "multiply")
+    divide = functools.partialmethod(_update, "divide")
+    min = functools.partialmethod(_update, "min")
+    max = functools.partialmethod(_update, "max")
+
+
+_mapped: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+"""The name of the dimension that each running `vmap` maps over."""
+
+
+def _enter_vmap(enter: Callable[..., Any], _: Any, x: NamedArray, axis: int | None) -> NamedArray:
+    if axis is None:
+        return x
+    dim, inner = x._dim(axis), enter(x.array, axis)
+    if (name := x.names[dim]) and (other := _mapped.setdefault(trace_of(inner), name)) != name:
+        raise ShardflowError(f"`vmap` lines up `{other}` with `{name}`. Check its `in_axes`.")
+    return NamedArray(inner, x.names[:dim] + x.names[dim + 1 :])
+
+
+def _leave_vmap(leave: Callable[..., Any], size: int, x: NamedArray, axis: int | None) -> NamedArray:
+    outer, trace = leave(size, x.array, axis), trace_of(x.array)
+    if axis is None:
+        return NamedArray(outer, x.names)
+    name = _mapped.get(trace) if trace is not None and trace is not trace_of(outer) else None
+    dim = axis % (x.ndim + 1)
+    return NamedArray(outer, (*x.names[:dim], name, *x.names[dim:]))
+
+
+register_vmappable(NamedArray, _enter_vmap, _leave_vmap)

@@ -1,0 +1,77 @@
+"""What an adapter may say about its framework. By default it says nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, ClassVar, NamedTuple
+
+from shardflow.model.values import AxisRule, Writer
+
+
+class Resolution(NamedTuple):
+    """A framework's answer to the question of which mesh axes some logical axes are on."""
+
+    names: Sequence[Any]
+    entries: Sequence[Any]
+    """As in a PartitionSpec."""
+    rules: Any
+
+
+class Split(NamedTuple):
+    """Arguments with their mutable objects taken apart."""
+
+    tree: Any
+    merge: Callable[[Any], Any] = lambda tree: tree
+    """From a tree like `tree` to the arguments."""
+    state_of: Callable[[Any], Any] = lambda tree: tree
+    """From those arguments, perhaps changed since, to a tree like `tree`."""
+
+
+class Adapter:
+    module_name: ClassVar[str]
+    writer: ClassVar[Writer] = "names"
+    resolver: ClassVar[str | None] = None
+    """The function of the module through which logical axes become mesh axes."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def is_box(self, kind: type) -> bool:
+        """Whether this kind of pytree node holds one array, and what is known about it."""
+        return False
+
+    def names_in(self, box: Any, rank: int) -> Sequence[Any] | None:
+        return None
+
+    def has_attribute_keys(self, kind: type) -> bool:
+        """Whether the keys of this kind of pytree node were attributes, and read best as such."""
+        return False
+
+    def filters(self, holder: Any) -> bool:
+        """Whether Python scalars that are passed to this function, or held in this argument, are static."""
+        return False
+
+    def split(self, arguments: Any) -> Split | None:
+        return None
+
+    def resolution(self, result: Any, *args: Any, **kwargs: Any) -> Resolution | None:
+        """Read a call of the resolver."""
+        return None
+
+    def names_in_frame(self, frame: FrameType) -> Sequence[Any] | None:
+        """The logical axes of the constraint that this frame is applying, where they pass by the resolver."""
+        return None
+
+    def rules(self) -> Any:
+        """The logical axis rules in force."""
+        return ()
+
+    def rules_in_force(self, rules: Sequence[AxisRule]) -> contextlib.AbstractContextManager[Any]:
+        """Put the user's `axis_rules` in force, unless the framework has its own."""
+        return contextlib.nullcontext()
+
+    def watching_for_skips(self, report: Callable[[Any], None]) -> contextlib.AbstractContextManager[Any]:
+        """Call `report` with the logical axes of each constraint that does nothing for want of rules."""
+        return contextlib.nullcontext()

@@ -1,0 +1,32 @@
+"""Haliax."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from shardflow.capture.frameworks.adapter import Adapter, Resolution
+from shardflow.model.values import AxisRule
+
+
+class Haliax(Adapter):
+    module_name = "haliax.partitioning"
+    writer = "haliax"
+    resolver = "pspec_for_axis"
+
+    def is_box(self, kind: type) -> bool:
+        return issubclass(kind, self.module.NamedArray)
+
+    def names_in(self, box: Any, rank: int) -> Sequence[Any] | None:
+        return [axis.name for axis in box.axes]
+
+    def resolution(self, result: Any, *args: Any, **kwargs: Any) -> Resolution | None:
+        axes, mapping, *_ = (*args, *kwargs.values(), None)
+        return Resolution(list(self.module.axis_spec_to_shape_dict(axes)), result, mapping or self.rules())
+
+    def rules(self) -> Any:
+        return self.module.current_thread_local_mapping() or {}
+
+    def rules_in_force(self, rules: Sequence[AxisRule]) -> contextlib.AbstractContextManager[Any]:
+        return self.module.axis_mapping(self.rules() or {rule.name: rule.axes for rule in reversed(rules) if rule.axes})

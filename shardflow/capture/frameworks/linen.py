@@ -1,0 +1,49 @@
+"""Flax Linen. NNX models constrain their activations with it too."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shardflow.capture.frameworks.adapter import Adapter, Resolution
+from shardflow.capture.patches import observing
+from shardflow.model.values import AxisRule
+
+
+class Linen(Adapter):
+    module_name = "flax.linen.spmd"
+    writer = "flax"
+    resolver = "_logical_to_mesh_axes"
+
+    def is_box(self, kind: type) -> bool:
+        return issubclass(kind, self.module.meta.Partitioned)
+
+    def names_in(self, box: Any, rank: int) -> Sequence[Any] | None:
+        return box.names
+
+    def resolution(self, result: Any, *args: Any, **kwargs: Any) -> Resolution | None:
+        names, rules, *_ = (*args, *kwargs.values(), None)
+        return None if result is None else Resolution(names, [entry or None for entry in result], rules or self.rules())
+
+    def rules(self) -> Any:
+        return sys.modules["flax.core.spmd"].get_logical_axis_rules()
+
+    def rules_in_force(self, rules: Sequence[AxisRule]) -> contextlib.AbstractContextManager[Any]:
+        pairs = self.rules() or tuple((rule.name, rule.axes or None) for rule in rules)
+        return sys.modules["flax.core.spmd"].logical_axis_rules(pairs)
+
+    def watching_for_skips(self, report: Callable[[Any], None]) -> contextlib.AbstractContextManager[Any]:
+        def look(rules: Any) -> None:
+            frame = inspect.currentframe()
+            while frame and frame.f_globals is not vars(self.module):
+                frame = frame.f_back
+            if rules or frame is None or frame.f_back is None or frame.f_code.co_name != "with_logical_constraint":
+                return
+            # Unboxing a weight constrains it too, and does no harm without rules.
+            if frame.f_back.f_globals is not vars(self.module):
+                report(frame.f_locals.get("logical_axis_resources"))
+
+        return observing(self.module, "get_logical_axis_rules", look)

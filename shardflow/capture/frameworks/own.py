@@ -1,0 +1,18 @@
+"""shardflow's own NamedArray."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardflow.capture.frameworks.adapter import Adapter
+
+
+class Own(Adapter):
+    module_name = "shardflow.arrays.named_array"
+
+    def is_box(self, kind: type) -> bool:
+        return kind is self.module.NamedArray
+
+    def names_in(self, box: Any, rank: int) -> Sequence[Any] | None:
+        return box.names

@@ -1,0 +1,64 @@
+"""What the pytree round each input and output says of it: a readable path, and perhaps its names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from shardflow.capture import frameworks
+from shardflow.capture.frameworks.adapter import Adapter
+from shardflow.model.names import Names
+from shardflow.model.values import Writer
+
+_LAST_KEY = re.compile(r"(\.\w+|\[[^][]*\])$")
+_WORD_KEY = re.compile(r"\['([^\W\d]\w*)'\]")
+
+
+class Leaf(NamedTuple):
+    path: str
+    names: Names | None = None
+    by: Writer = "names"
+
+
+class _Place(NamedTuple):
+    box: Any
+    """The treedef of the box that holds the leaf, if one does."""
+    adapter: Adapter | None
+    dotted: bool
+
+
+def leaves_of(tree: Any, paths: Sequence[str], arrays: Sequence[Any]) -> list[Leaf]:
+    """`tree` is a treedef, and `paths` are JAX's own for its leaves."""
+    leaves = []
+    for (box, adapter, dotted), path, array in zip(_places(tree, frameworks.in_use()), paths, arrays, strict=True):
+        path = _WORD_KEY.sub(r".\1", path) if dotted else path
+        if adapter is None:
+            leaves.append(Leaf(path))
+            continue
+        shape = getattr(array, "shape", ())
+        names = adapter.names_in(box.unflatten([array]), len(shape)) if shape else None
+        fitting = dimension_names(names) if names is not None and len(names) == len(shape) else None
+        leaves.append(Leaf(_LAST_KEY.sub("", path), fitting, adapter.writer))
+    return leaves
+
+
+def dimension_names(logical_axes: Sequence[Any]) -> Names:
+    """A framework may also allow a marker such as UNCONSTRAINED, or several names for one dimension."""
+    return tuple(
+        "*".join(map(str, name)) or None if isinstance(name, tuple | list) else name if isinstance(name, str) else None
+        for name in logical_axes
+    )
+
+
+def _places(tree: Any, adapters: Sequence[Adapter], *, dotted: bool = False) -> Iterator[_Place]:
+    if (node := tree.node_data()) is None:
+        yield _Place(None, None, dotted)
+        return
+    boxing = next((adapter for adapter in adapters if adapter.is_box(node[0])), None)
+    if boxing and tree.num_leaves == 1 and tree.num_nodes == 2:
+        yield _Place(tree, boxing, dotted)
+        return
+    dotted = dotted or any(adapter.has_attribute_keys(node[0]) for adapter in adapters)
+    for child in tree.children():
+        yield from _places(child, adapters, dotted=dotted)

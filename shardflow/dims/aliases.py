@@ -1,0 +1,44 @@
+"""Whether two different names mean two different dimensions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from shardflow.dims.labels import Label
+from shardflow.model.values import Annotation
+
+_USERS_OWN = ("names", "name_dims")
+
+
+class Aliases:
+    """A framework's logical axes are tags for sharding, and one dimension has many: MaxText's `embed` is also its
+    `norm` and its `activation_embed_attn`. So two of them differ only if some array has both.
+    """
+
+    def __init__(self, annotations: Sequence[Annotation]) -> None:
+        self._annotations = annotations
+        self._together = {
+            frozenset(pair)
+            for names in {annotation.names for annotation in annotations}
+            for pair in itertools.combinations({_core(name) for name in names if name}, 2)
+        }
+
+    def differ(self, first: Label, second: Label) -> bool:
+        writers = {self._annotations[label.origin].by for label in (first, second)}
+        if "haliax" in writers:  # it checks its own names, and its renames leave no trace in the jaxpr
+            return False
+        pairs = zip(*(map(_core, (label.text or "").split("*")) for label in (first, second)), strict=True)
+        if writers.issubset(_USERS_OWN):
+            return any(one != other for one, other in pairs)
+        return any(frozenset(pair) in self._together and not _qualifies(*pair) for pair in pairs)
+
+
+def _core(name: str) -> str:
+    return name.removeprefix("activation_").removeprefix("act_")
+
+
+def _qualifies(one: str, other: str) -> bool:
+    """`kv_length` is a kind of `length`."""
+    words, others = set(one.split("_")), set(other.split("_"))
+    return words <= others or others <= words

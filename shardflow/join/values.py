@@ -1,0 +1,71 @@
+"""The report's entry for each value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shardflow.join.specs import Specs, origin_of
+from shardflow.model.mesh import Request, Spec
+from shardflow.model.names import Names, apply_rules
+from shardflow.model.values import Port, Value
+from shardflow.naming import Naming
+from shardflow.outline import End, Outline, Var
+
+
+class ValueMaker:
+    def __init__(self, outline: Outline, specs: Specs, naming: Naming) -> None:
+        self._specs, self._names, self._rules = specs, naming.names, outline.given_rules
+        self._by_rules: dict[tuple[Names, tuple[str, ...]], Request | None] = {}
+        # A framework's answer is recorded as it is: each has its own way with duplicate rules.
+        self._resolved = {
+            each.value: tuple(axes if name else None for name, axes in zip(each.names, each.resolved, strict=True))
+            for each in outline.annotations
+            if each.resolved and any(each.names) and each.by != "names"
+        }
+
+    def __call__(self, var: Var) -> Value:
+        return Value(**self._fields(var))
+
+    def input(self, end: End) -> Port:
+        return Port(**self._fields(end.var), path=end.path, donated=end.donated)
+
+    def output(self, end: End, spec: Spec | None) -> Port:
+        """An output has the id of the value that is returned, and the layout in which it leaves."""
+        requested = end.var.requested if end.requested is None else end.requested
+        leaving: dict[str, Any] = {
+            "spec": spec,
+            "local_shape": self._specs.local_shape(end.var, spec),
+            "origin": origin_of(spec, requested, derived=False),
+            "requested": end.requested,
+            "memory_kind": end.memory_kind or end.var.memory_kind,
+        }
+        return Port(**self._fields(end.var) | leaving, path=end.path)
+
+    def _fields(self, var: Var) -> dict[str, Any]:
+        spec = self._specs.of(var)
+        return {
+            "id": var.id,
+            "shape": var.shape,
+            "local_shape": self._specs.local_shape(var, spec),
+            "dtype": var.dtype,
+            "spec": spec,
+            "names": self._names[var.id],
+            "unreduced": var.unreduced,
+            "manual": var.manual,
+            "memory_kind": var.memory_kind,
+            "origin": self._specs.origin(var),
+            "requested": var.requested,
+            "ruled": self._resolved.get(var.id) or self._ruled(var),
+        }
+
+    def _ruled(self, var: Var) -> Request | None:
+        if not self._rules:
+            return None
+        key = names, manual = self._names[var.id], var.manual
+        if key not in self._by_rules:
+            found = tuple(
+                axes and tuple(axis for axis in axes if self._specs.mesh[axis] > 1 and axis not in manual)
+                for axes in apply_rules(names, self._rules)
+            )
+            self._by_rules[key] = found if any(axes is not None for axes in found) else None
+        return self._by_rules[key]
