@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from shardflow.analysis import analyze, eval_names
     from shardflow.arrays.named_array import NamedArray, named
     from shardflow.capture.marker import name_dims
+    from shardflow.config import Config
     from shardflow.dims.lookup import register_rule
     from shardflow.errors import ShardflowError
     from shardflow.program import Program
     from shardflow.report import Report, load
 
 __all__ = [
+    "Config",
     "NamedArray",
     "Program",
     "Report",
@@ -31,6 +33,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Config": "config",
     "NamedArray": "arrays.named_array",
     "Program": "program",
     "Report": "report",

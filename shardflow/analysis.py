@@ -12,9 +12,13 @@ from shardflow.arrays.named_array import NamedArray
 from shardflow.capture.purify import restored
 from shardflow.capture.tracing import capture, outline_only
 from shardflow.compiler.process import start_compiler
+from shardflow.config import Config, as_config
 from shardflow.errors import ShardflowError
+from shardflow.files import StrPath
 from shardflow.join.assemble import join
 from shardflow.join.evidence import Boundary
+from shardflow.judgement import judged
+from shardflow.lint.catalog import check_selectors
 from shardflow.naming import output_names
 from shardflow.program import Program, replaced
 from shardflow.report import Report
@@ -28,6 +32,7 @@ def analyze(
     kwargs: Mapping[str, Any] | None = None,
     names: Any = None,
     axis_rules: Any = None,
+    config: Config | StrPath | None = None,
     **jit_options: Any,
 ) -> Report:
     """Work out how `fn(*args)` is sharded on `mesh` and what it communicates, without running it.
@@ -41,6 +46,7 @@ def analyze(
         names: For each positional argument, None or its pytree with a tuple of names for each array.
         axis_rules: A dict, or Flax's pairs, from names to mesh axes. It shards the named arguments that have no
             sharding of their own.
+        config: A `Config`, or the path of a TOML file. No `pyproject.toml` is looked for.
         **jit_options: `in_shardings` and `out_shardings` (shardings or bare `PartitionSpec`s), `static_argnums`,
             `static_argnames`, `donate_argnums` and `donate_argnames`, as for `jax.jit`.
 
@@ -48,12 +54,19 @@ def analyze(
         ShardflowError: The program could not be analysed.
     """
     if not isinstance(fn, Program):
-        program = Program(fn, *args, mesh=mesh, kwargs=kwargs, names=names, axis_rules=axis_rules, **jit_options)
+        fn = Program(fn, *args, kwargs=kwargs, names=names, axis_rules=axis_rules, **jit_options)
     elif args or kwargs or names or axis_rules or jit_options:
-        raise ShardflowError("A Program has its own arguments and options. Only `mesh` can be given with it.")
-    else:
-        program = fn if mesh is None else replaced(fn, mesh=mesh)
+        raise ShardflowError("A Program has its own arguments and names. They cannot be given again with it.")
+    program = replaced(fn, mesh=mesh, config=None if config is None else as_config(config))
+    settings = program.config or Config()
+    check_selectors(settings)
+    if program.mesh is None:
+        program = replaced(program, mesh=settings.mesh)
+    return judged(facts_of(program), settings)[0]
 
+
+def facts_of(program: Program) -> Report:
+    """A report with no causes and no findings yet."""
     with start_compiler() as compiler:
         captured = capture(program)
         lowered = captured.lowered
@@ -62,7 +75,7 @@ def analyze(
 
     progress.stage("Reading the partitioned program")
     found = join(captured.outline, captured.mesh, Boundary(lowered.parameters, lowered.first_result), partitioned)
-    return Report(jax=jax.__version__, platform="cpu", findings=(), **found)
+    return Report(jax=jax.__version__, platform="cpu", constants_baked=lowered.constants_baked, findings=(), **found)
 
 
 def eval_names(

@@ -13,7 +13,7 @@ from shardflow.dims.propagation import Propagation, Tie
 from shardflow.dims.rule import DimRule, make_rule
 from shardflow.errors import ShardflowError
 from shardflow.model.mesh import Shape
-from shardflow.model.names import Names, conflict_text
+from shardflow.model.names import Names, conflict_text, path_within
 from shardflow.model.values import Conflict, Link
 from shardflow.outline import Outline, Step
 
@@ -121,19 +121,14 @@ def _zero_gradients(outline: Outline) -> dict[int, list[int]]:
     """The gradient of an unused parameter is a bare broadcast. Only its path says whose it is."""
     inputs: dict[tuple[str, Shape], list[int]] = defaultdict(list)
     for end in outline.inputs:
-        inputs[_within(end.path), end.var.shape].append(end.var.id)
+        inputs[path_within(end.path), end.var.shape].append(end.var.id)
     mirrors = {}
     for end in outline.outputs:
         producer = outline.producers.get(outline.innermost(end.var))
         if producer and producer.primitive == "broadcast_in_dim" and not producer.inputs[0].shape:
-            path = _within(end.path)
+            path = path_within(end.path)
             for candidate in (path, path[path.find("]") + 1 :]) if end.var not in outline.consumers else ():
                 if (candidate, end.var.shape) in inputs:
                     mirrors[producer.outputs[0].id] = inputs[candidate, end.var.shape]
                     break
     return mirrors
-
-
-def _within(path: str) -> str:
-    """`params['up']` as `['up']`."""
-    return path[min((index for index in map(path.find, "[.") if index >= 0), default=len(path)) :]

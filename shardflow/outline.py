@@ -8,7 +8,7 @@ from functools import cached_property
 
 from shardflow.dims.rule import DimRule
 from shardflow.model.mesh import Axes, Request, Shape, Spec
-from shardflow.model.values import Annotation, AxisRule, Frame, Link, Phase, Source
+from shardflow.model.values import Annotation, AxisRule, Frame, Ignore, Link, Phase, Source
 
 
 @dataclass(slots=True, eq=False)
@@ -87,6 +87,8 @@ class Outline:
     constants: list[Var] = field(default_factory=list)
     stacks: list[tuple[Frame, ...]] = field(default_factory=list)
     annotations: list[Annotation] = field(default_factory=list)
+    code: dict[str, str] = field(default_factory=dict)
+    ignores: tuple[Ignore, ...] = ()
     given_rules: tuple[AxisRule, ...] = ()
     framework_rules: tuple[AxisRule, ...] = ()
 

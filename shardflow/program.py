@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardflow.config import Config, as_config
 from shardflow.errors import ShardflowError, did_you_mean
+from shardflow.files import StrPath
 from shardflow.model.names import axis_rules_from
 from shardflow.model.values import AxisRule
 
@@ -30,6 +32,7 @@ class Program:
     kwargs: Mapping[str, Any]
     names: Any
     axis_rules: tuple[AxisRule, ...]
+    config: Config | None
     jit_options: Mapping[str, Any]
 
     def __init__(
@@ -41,6 +44,7 @@ class Program:
         kwargs: Mapping[str, Any] | None = None,
         names: Any = None,
         axis_rules: Any = None,
+        config: Config | StrPath | None = None,
         **jit_options: Any,
     ) -> None:
         if not callable(fn):
@@ -51,18 +55,20 @@ class Program:
             raise ShardflowError(f"`kwargs` should be a dict of keyword arguments, and is {type(kwargs).__name__}.")
         for option in jit_options:
             if option not in JIT_OPTIONS:
-                hint = did_you_mean(option, (*JIT_OPTIONS, "mesh", "kwargs", "names", "axis_rules"))
+                hint = did_you_mean(option, (*JIT_OPTIONS, "mesh", "kwargs", "names", "axis_rules", "config"))
                 raise ShardflowError(
                     f"There is no option `{option}`.{hint} The function's own keyword arguments go in `kwargs={{...}}`."
                 )
         vars(self).update(fn=fn, args=args, mesh=mesh, kwargs=dict(kwargs or {}), jit_options=jit_options)
         vars(self).update(names=names, axis_rules=() if axis_rules is None else axis_rules_from(axis_rules))
+        vars(self).update(config=None if config is None else as_config(config))
 
     def __repr__(self) -> str:
         return f"Program({getattr(self.fn, '__name__', type(self.fn).__name__)}, {len(self.args)} arguments)"
 
 
 def replaced(program: Program, **changes: Any) -> Program:
+    """A copy with those of `changes` that are not None."""
     copy = object.__new__(Program)
-    vars(copy).update(vars(program), **changes)
+    vars(copy).update(vars(program), **{name: value for name, value in changes.items() if value is not None})
     return copy

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from shardflow.causes.explain import explain
 from shardflow.errors import ShardflowError
 from shardflow.files import StrPath, read_text, write_atomically
 from shardflow.graph import build_graph
@@ -35,6 +36,10 @@ class Report(Facts):
         """The summary that `print` shows, followed by every equation if `equations` is set."""
         return text.plain(text.report(self, equations=equations))
 
+    def explain(self, at: str | None = None) -> str:
+        """Why the collectives and values at `"file.py:line"` are as they are. By default, the costliest collectives."""
+        return _Prose(explain(self, at))
+
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data."""
         return {"format": FORMAT, **codec.encode(self)}
@@ -60,12 +65,21 @@ class Report(Facts):
         return f"<Report of {self.name}: {len(self.equations)} equations, {len(self.collectives)} collectives>"
 
 
+class _Prose(str):
+    """Text that a prompt or a notebook shows as it is."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
 def to_json(report: Report) -> str:
     """One line for each entry of a list, so that the file can be searched and compared."""
 
     def written(value: Any) -> str:
         if isinstance(value, list) and value:
             return "[\n" + ",\n".join(f"    {json.dumps(item)}" for item in value) + "\n  ]"
+        if isinstance(value, dict) and len(value) > 20:
+            return json.dumps(value, indent=4)[:-1] + "  }"
         return json.dumps(value)
 
     return "{\n" + ",\n".join(f'  "{key}": {written(value)}' for key, value in report.to_dict().items()) + "\n}\n"

@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import linecache
 import os
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
+from shardflow.comments import ignores_in
 from shardflow.errors import ShardflowError
-from shardflow.model.values import Frame
+from shardflow.model.values import Frame, Ignore, Source
 
 LIBRARIES = frozenset({"equinox", "flax", "haliax", "jax", "jaxlib", "jaxtyping", "optax", "shardflow"})
+_LONGEST_LINE = 400
 _INSTALLED = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
@@ -45,6 +49,20 @@ class Sources:
         if code is None:
             return Frame("<unknown>", 0, type(fn).__name__)
         return Frame(display_path(code.co_filename), _def_line(code), code.co_name)
+
+    def quote(self, sources: Iterable[Source]) -> tuple[dict[str, str], tuple[Ignore, ...]]:
+        """The text of each line, by `file:line`, and the suppressing comments that cover any of them."""
+        files = {path: filename for filename, path in self._paths.items() if path}
+        wanted: dict[str, set[int]] = defaultdict(set)
+        for source in sources:
+            wanted[source.file].add(source.line)
+        code, ignores = dict[str, str](), list[Ignore]()
+        for file in sorted(wanted.keys() & files.keys()):
+            linecache.checkcache(files[file])
+            lines, numbers = linecache.getlines(files[file]), sorted(wanted[file])
+            code |= {f"{file}:{n}": lines[n - 1].rstrip()[:_LONGEST_LINE] for n in numbers if 0 < n <= len(lines)}
+            ignores += [each for each in ignores_in(file, lines) if any(each.first <= n <= each.last for n in numbers)]
+        return code, tuple(ignores)
 
     def describe(self, error: BaseException) -> str:
         """An exception as Python prints it, with only the user's frames."""

@@ -29,6 +29,11 @@ class Lowered:
     owner: Any
     """Keeps alive the Python callbacks that the module points to."""
 
+    @property
+    def constants_baked(self) -> bool:
+        """Whether closed-over arrays are a part of the program, and not parameters of it."""
+        return not jax.config.jax_use_simplified_jaxpr_constants
+
 
 def lower(program: TracedProgram, tagged_jaxpr: Any, axis_names: tuple[str, ...]) -> Lowered:
     try:

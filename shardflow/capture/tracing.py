@@ -109,6 +109,9 @@ class _Tracer:
             traced = trace(self.program, self.call, concrete, self.sources)
             progress.stage("Lowering")
             outline, tagged = outline_of(traced, self.program, self.sources)
+            lines = [outline.definition.source, *(each.source for each in outline.annotations)]
+            lines += {frame.source for stack in outline.stacks for frame in stack}
+            outline.code, outline.ignores = self.sources.quote(lines)
             with blaming_user_code("The function could not be lowered."):
                 lowered = lower(traced.program, tagged, tuple(sizes))
         if lowered.job.devices != math.prod(sizes.values()):

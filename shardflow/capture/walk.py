@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Literal
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 
 from shardflow.capture import bodies
 from shardflow.capture.constraints import SCOPE, Note, aligned
@@ -114,6 +114,8 @@ class Walker:
             shardings = [params["out_sharding"]]  # JAX writes this itself on the equations that it derives
         else:
             return
+        if step.primitive == "reshard" and not _has_explicit_axes(shardings[0]):
+            return  # JAX writes this on the way into `auto_axes`, and it asks for nothing
         for var, sharding in zip(step.outputs, shardings, strict=False):
             request = request_of(sharding, len(var.shape), self.mesh)
             if request is not None:
@@ -124,6 +126,10 @@ class Walker:
                 )
             if isinstance(sharding, jax.sharding.Sharding) and sharding.memory_kind and step.primitive == "device_put":
                 var.memory_kind = sharding.memory_kind
+
+
+def _has_explicit_axes(sharding: Any) -> bool:
+    return isinstance(sharding, NamedSharding) and AxisType.Explicit in sharding.mesh.axis_types
 
 
 _REMAT = "rematted_computation"

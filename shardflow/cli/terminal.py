@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from shardflow import progress
-from shardflow.render.words import printable
+from shardflow.model.words import printable
 
 
 def show(*blocks: list[Text]) -> None:

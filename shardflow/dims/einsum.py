@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections import Counter
@@ -71,6 +72,7 @@ def _factors(terms: Iterable[Term]) -> list[str]:
     return [factor for term in terms for dim in term for factor in dim]
 
 
+@functools.lru_cache(maxsize=4096)
 def parse_rule(text: str) -> DimRule:
     """The rule that a report has as text."""
     read = parse_einsum(text)

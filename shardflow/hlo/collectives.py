@@ -9,18 +9,9 @@ from typing import NamedTuple
 from shardflow.hlo.groups import Group, group_of
 from shardflow.hlo.module import Instruction, Module
 from shardflow.model.mesh import Mesh
+from shardflow.model.values import COLLECTIVE_KINDS
 
-OPCODES = frozenset(
-    {
-        "all-gather",
-        "all-reduce",
-        "all-to-all",
-        "collective-broadcast",
-        "collective-permute",
-        "ragged-all-to-all",
-        "reduce-scatter",
-    }
-)
+OPCODES = frozenset(COLLECTIVE_KINDS)
 
 
 class Transfer(NamedTuple):

@@ -17,7 +17,7 @@ from shardflow.join.reshards import find_reshards
 from shardflow.join.specs import Specs, resolve_specs
 from shardflow.join.values import ValueMaker
 from shardflow.model.mesh import Mesh, replicated
-from shardflow.model.sizes import bytes_of
+from shardflow.model.sizes import local_bytes
 from shardflow.model.values import Collective, Equation, Gap, Memory, Port, Reshard
 from shardflow.naming import name_dimensions
 from shardflow.outline import Outline, Step
@@ -61,6 +61,8 @@ def join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partitio
         "incomplete": tuple(joined.gaps),
         "memory": Memory(_bytes_on_device(inputs), _bytes_on_device(outputs)),
         "stacks": tuple(outline.stacks),
+        "code": outline.code,
+        "ignores": outline.ignores,
     }
 
 
@@ -112,7 +114,5 @@ def _equation(step: Step, outline: Outline, values: ValueMaker) -> Equation:
 
 
 def _bytes_on_device(ports: Sequence[Port]) -> int | None:
-    held = [port for port in ports if port.memory_kind == "device"]
-    if any(port.local_shape is None for port in held):
-        return None
-    return sum(bytes_of(port.local_shape or (), port.dtype) for port in held)
+    sizes = [local_bytes(port) for port in ports if port.memory_kind == "device"]
+    return None if None in sizes else sum(filter(None, sizes))

@@ -15,6 +15,7 @@ from shardflow.model.values import (
     Finding,
     Frame,
     Gap,
+    Ignore,
     Memory,
     Port,
     Reshard,
@@ -35,6 +36,7 @@ class Facts:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     constants: tuple[Value, ...]
+    constants_baked: bool
     equations: tuple[Equation, ...]
     collectives: tuple[Collective, ...]
     reshards: tuple[Reshard, ...]
@@ -46,6 +48,8 @@ class Facts:
     incomplete: tuple[Gap, ...]
     memory: Memory
     stacks: tuple[tuple[Frame, ...], ...]
+    code: dict[str, str]
+    ignores: tuple[Ignore, ...]
 
     @cached_property
     def values(self) -> dict[int, Value]:

@@ -52,6 +52,9 @@ def problems(facts: Facts) -> Iterator[str]:
         yield from _missing("a conflict", "annotation", conflict.annotations, range(len(facts.annotations)))
         if not len(conflict.names) == len(conflict.annotations) == 2:
             yield "a conflict does not have two names"
+    for finding in facts.findings:
+        yield from _missing("a finding", "equation", finding.equations, equations)
+        yield from _missing("a finding", "collective", finding.collectives, range(len(facts.collectives)))
     yield from _missing("a gap", "equation", (gap.equation for gap in facts.incomplete), equations)
 
 

@@ -56,6 +56,11 @@ def apply_rules(names: Names, rules: Iterable[AxisRule]) -> Request:
     return tuple(found)
 
 
+def path_within(path: str) -> str:
+    """`params['up']` as `['up']`."""
+    return path[min((index for index in map(path.find, "[.") if index >= 0), default=len(path)) :]
+
+
 def annotation_text(annotation: Annotation) -> str:
     if annotation.equation is None and annotation.value is not None:
         return f"the argument `{annotation.variable}`"

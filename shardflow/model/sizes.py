@@ -7,6 +7,9 @@ import math
 import re
 from collections.abc import Sequence
 
+from shardflow.errors import ShardflowError
+from shardflow.model.values import Value
+
 _KEY_BITS = {"key<fry>": 64, "key<fry4>": 128, "key<rbg>": 128, "key<urbg>": 128, "key<phx2>": 32, "key<phx4>": 64}
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
@@ -27,12 +30,26 @@ def bytes_of(shape: Sequence[int], dtype: str) -> int:
     return -(-math.prod(shape) * bits_of(dtype) // 8)
 
 
+def local_bytes(value: Value) -> int | None:
+    """The size of one device's shard."""
+    return None if value.local_shape is None else bytes_of(value.local_shape, value.dtype)
+
+
 def format_bytes(size: float) -> str:
     for unit in _UNITS:
         if size < 1024 or unit == _UNITS[-1]:
             break
         size /= 1024
     return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
+
+
+def parse_bytes(value: object) -> int:
+    """Read a number of bytes, or text such as `1.5 GiB` or `200MB`."""
+    match = re.fullmatch(r"\s*(\d[\d_]*\.?\d*(?:e\+?\d\d?)?)\s*(?:([kmgtp])(i?))?b?\s*", str(value), re.IGNORECASE)
+    if match is None:
+        raise ShardflowError(f'Cannot read {value!r} as a size. Write a number of bytes, or such as "1.5 GiB".')
+    power = " kmgtp".index((match[2] or " ").lower())
+    return round(float(match[1].replace("_", "")) * (1024 if match[3] else 1000) ** power)
 
 
 def short_dtype(dtype: str) -> str:

@@ -11,7 +11,20 @@ Origin = Literal["explicit", "inferred", "derived", "unknown"]
 Phase = Literal["forward", "backward", "remat"]
 LinkKind = Literal["same", "slice", "stack", "carry", "enter", "leave", "opaque"]
 Writer = Literal["names", "name_dims", "constraint", "flax", "haliax", "maxtext"]
+CauseKind = Literal["sum", "weight", "disagreement", "whole", "reshape", "annotation", "user"]
+Severity = Literal["error", "warning", "info"]
 Place = Literal["operand", "result", "boundary", "carry", "output"]
+
+SEVERITIES = ("error", "warning", "info")
+COLLECTIVE_KINDS = (
+    "all-gather",
+    "all-reduce",
+    "all-to-all",
+    "collective-broadcast",
+    "collective-permute",
+    "ragged-all-to-all",
+    "reduce-scatter",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +110,21 @@ class Equation:
 
 
 @dataclass(frozen=True, slots=True)
+class Related:
+    file: str
+    line: int
+    label: str
+
+
+@dataclass(frozen=True, slots=True)
+class Cause:
+    kind: CauseKind
+    text: str
+    weight: str | None = None
+    related: tuple[Related, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Collective:
     kind: str
     opcode: str
@@ -109,6 +137,7 @@ class Collective:
     equation: int | None
     source: Source
     value: int | None = None
+    cause: Cause | None = None
     seconds: float | None = None
 
 
@@ -120,6 +149,7 @@ class Reshard:
     after: Spec | None
     collectives: tuple[int, ...]
     where: Place
+    cause: Cause | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,21 +191,33 @@ class Gap:
 
 
 @dataclass(frozen=True, slots=True)
-class Related:
-    file: str
-    line: int
-    label: str
+class Ignore:
+    """A `# shardflow: ignore[...]` comment, which covers the lines from `first` to `last`."""
+
+    source: Source
+    first: int
+    last: int
+    rules: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
     rule: str
     name: str
-    severity: Literal["error", "warning", "info"]
+    severity: Severity
     message: str
     help: str
     source: Source
     related: tuple[Related, ...] = ()
+    label: str = ""
+    notes: tuple[str, ...] = ()
+    bytes: int = 0
+    weights: tuple[str, ...] = ()
+    equations: tuple[int, ...] = ()
+    collectives: tuple[int, ...] = ()
+    code: str = ""
+    column: int | None = None
+    end_column: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

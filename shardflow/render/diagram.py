@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardflow.graph import flows
+from shardflow.model import words
 from shardflow.model.facts import Facts
 from shardflow.model.values import Collective, Equation, Reshard, Value
-from shardflow.render import words
 
 Kind = Literal["input", "output", "constant", "equation", "crossing", "reshard"]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import pydot
 
+from shardflow.model import words
 from shardflow.model.facts import Facts
 from shardflow.model.values import Value
-from shardflow.render import words
 from shardflow.render.diagram import Box, region_around, whole_diagram
 from shardflow.render.folding import folded
 from shardflow.render.summary import summarize

@@ -8,10 +8,10 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
+from shardflow.model import words
 from shardflow.model.facts import Facts
 from shardflow.model.sizes import bytes_of, format_bytes
 from shardflow.model.traffic import traffic
-from shardflow.render import words
 from shardflow.render.diagram import Arrow, Box, Diagram, is_region
 
 MAX_BOXES = 100

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from shardflow.model.facts import Facts
+from shardflow.model.words import printable
 from shardflow.render.summary import Table, summarize
-from shardflow.render.words import printable
 
 # An underscore inside a word is no emphasis, and escaping it would only make the source harder to read.
 _SPECIAL = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from shardflow.model import words
 from shardflow.model.facts import Facts, ancestors
 from shardflow.model.names import conflict_text
 from shardflow.model.sizes import format_bytes
 from shardflow.model.traffic import totals, traffic
 from shardflow.model.values import Collective
-from shardflow.render import words
 
 _TOTALS_SHOWN = 8
 _COSTLIEST_SHOWN = 8

@@ -6,8 +6,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from shardflow.model.facts import Facts
+from shardflow.model.words import printable
 from shardflow.render.summary import Table, summarize
-from shardflow.render.words import printable
 
 
 def report(facts: Facts, *, equations: bool = False) -> list[Text]:

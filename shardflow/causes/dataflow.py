@@ -1,0 +1,178 @@
+"""A report's values and dimensions, indexed for walking in either direction."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+
+from shardflow.dims.einsum import parse_rule
+from shardflow.dims.rule import DimRule
+from shardflow.model.facts import Facts, ancestors
+from shardflow.model.mesh import Axes, overlap
+from shardflow.model.values import Annotation, Collective, Equation, Link, Port, Value
+
+Place = tuple[int, int]
+"""A value's id and one of its dimensions."""
+
+CONTRACTIONS = frozenset({"conv_general_dilated", "dot_general", "ragged_dot_general"})
+CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
+CONSTRAINTS = frozenset({"device_put", "reshard", "sharding_constraint"})
+LOOPS = frozenset({"scan", "while"})
+
+
+class Dataflow:
+    def __init__(self, facts: Facts) -> None:
+        self.facts, self.values, self.mesh = facts, facts.values, facts.mesh
+        self.inputs: dict[int, Port] = {port.id: port for port in facts.inputs}
+        self.outputs: dict[int, list[Port]] = defaultdict(list)
+        self.producer: dict[int, Equation] = {}
+        self.readers: dict[int, list[Equation]] = defaultdict(list)
+        """The equations that compute with a value. One that only hands it to a body is in `links_from`."""
+        self.links_to: dict[int, list[tuple[Link, Equation]]] = defaultdict(list)
+        self.links_from: dict[int, list[tuple[Link, Equation]]] = defaultdict(list)
+        for port in facts.outputs:
+            self.outputs[port.id].append(port)
+        for equation in facts.equations:
+            self.producer.update((value.id, equation) for value in (*equation.arguments, *equation.outputs))
+            for source in dict.fromkeys(equation.inputs) if computes(equation) else ():
+                self.readers[source].append(equation)
+            for link in equation.links:
+                self.links_to[link.target].append((link, equation))
+                self.links_from[link.source].append((link, equation))
+        self.annotations: dict[int, Annotation] = {
+            each.value: each for each in facts.annotations if each.value is not None
+        }
+        self.collectives_at: dict[int | None, list[Collective]] = defaultdict(list)
+        for collective in facts.collectives:
+            self.collectives_at[collective.equation].append(collective)
+
+    def made_by(self, value: int) -> Equation | None:
+        """The equation that computes a value, if it does not just cross from a body or into one."""
+        equation = self.producer.get(value)
+        is_result = equation is not None and computes(equation) and all(each.id != value for each in equation.arguments)
+        return equation if is_result else None
+
+    def innermost(self, value: int) -> int:
+        """What a call's result is inside the call."""
+        for _ in self.facts.equations:
+            links = self.links_to.get(value, ())
+            if len(links) != 1 or links[0][0].kind != "same" or links[0][1].primitive in LOOPS:
+                break
+            value = links[0][0].source
+        return value
+
+    def sources(self, value: int) -> Iterator[int]:
+        if equation := self.made_by(value):
+            yield from equation.inputs
+        for link, equation in self.links_to.get(value, ()):
+            yield from (link.source, equation.inputs[0]) if equation.primitive == "cond" else (link.source,)
+
+    def targets(self, value: int) -> Iterator[int]:
+        yield from (output.id for reader in self.readers.get(value, ()) for output in reader.outputs)
+        yield from (link.target for link, _ in self.links_from.get(value, ()))
+
+    @cached_property
+    def live(self) -> set[int]:
+        """The values that the program needs. JAX traces others too, and the compiler drops them."""
+        kept = [each for each in self.facts.equations if each.id in self.collectives_at or each.primitive in CALLBACKS]
+        roots = [*self.outputs, *(source for each in kept if computes(each) for source in each.inputs)]
+        return set(closure(roots, self.sources))
+
+    def live_readers(self, value: int) -> list[Equation]:
+        readers = self.readers.get(value, ())
+        return [each for each in readers if not each.outputs or any(out.id in self.live for out in each.outputs)]
+
+    def first_reader(self, value: int) -> Equation | None:
+        """The first equation that computes with a value, through any calls and loops."""
+        copies = closure([value], lambda each: (link.target for link, _ in self.links_from.get(each, ())))
+        return min((reader for each in copies for reader in self.live_readers(each)), key=lambda e: e.id, default=None)
+
+    def loop_around(self, equation: Equation) -> Equation | None:
+        return next((each for each in ancestors(self.facts, equation) if each.primitive in LOOPS), None)
+
+    def is_inside(self, equation: Equation, outer: Equation) -> bool:
+        return any(each.id == outer.id for each in ancestors(self.facts, equation))
+
+    def holds(self, place: Place, axes: Axes) -> bool:
+        """Whether the dimension is split over any of `axes`."""
+        spec = self.values[place[0]].spec
+        return bool(spec and spec[place[1]] and overlap(spec[place[1]], axes, self.mesh))
+
+    def earlier(self, place: Place) -> Iterator[Place]:
+        """The same dimension in the values that this one is made from."""
+        value, dim = place
+        if (equation := self.made_by(value)) and (rule := rule_at(equation)):
+            factors = rule.outputs[[each.id for each in equation.outputs].index(value)][dim]
+            yield from _with_factors(factors, equation.inputs, rule.inputs)
+        for link, _ in self.links_to.get(value, ()):
+            yield from self._across(link, dim, self.values[value], self.values[link.source])
+
+    def later(self, place: Place) -> Iterator[Place]:
+        """The same dimension in the values that are made from this one."""
+        for reader in self.readers.get(place[0], ()):
+            yield from self.through(reader, place)
+        for link, _ in self.links_from.get(place[0], ()):
+            yield from self._across(link, place[1], self.values[place[0]], self.values[link.target])
+
+    def around(self, place: Place) -> Iterator[Place]:
+        """Both of those, and the dimensions that it is contracted with."""
+        yield from self.earlier(place)
+        yield from self.later(place)
+        for reader in self.readers.get(place[0], ()):
+            if rule := rule_at(reader):
+                yield from _with_factors(factors_at(reader, *place), reader.inputs, rule.inputs)
+
+    def through(self, reader: Equation, place: Place) -> Iterator[Place]:
+        """The same dimension in the results of one equation."""
+        if rule := rule_at(reader):
+            yield from _with_factors(factors_at(reader, *place), [each.id for each in reader.outputs], rule.outputs)
+
+    def _across(self, link: Link, dim: int, near: Value, far: Value) -> Iterator[Place]:
+        if link.kind != "opaque" and (other := dim + len(far.shape) - len(near.shape)) >= 0:
+            yield far.id, other
+
+
+def computes(equation: Equation) -> bool:
+    return bool(equation.rule or not equation.links)
+
+
+def rule_at(equation: Equation) -> DimRule | None:
+    return parse_rule(equation.rule) if equation.rule else None
+
+
+def factors_at(equation: Equation, value: int, dim: int) -> tuple[str, ...]:
+    """The factors of one dimension of an operand or a result."""
+    rule = rule_at(equation)
+    if rule is None:
+        return ()
+    pairs = zip((*equation.inputs, *(each.id for each in equation.outputs)), rule.inputs + rule.outputs, strict=True)
+    return tuple(factor for each, dims in pairs if each == value for factor in dims[dim])
+
+
+def keeps_elements(equation: Equation) -> bool:
+    """Whether an equation works as well in any layout: it sums nothing, and moves nothing along a dimension."""
+    rule = rule_at(equation)
+    return (
+        rule is not None and not (rule.reduce or rule.whole or rule.permute) and equation.primitive not in CONTRACTIONS
+    )
+
+
+def closure(start: Iterable[int], step: Callable[[int], Iterable[int]], limit: int | None = None) -> Iterator[int]:
+    """All that can be reached from `start`, nearest first."""
+    found = list(dict.fromkeys(start))
+    seen = set(found)
+    for count, value in enumerate(found):
+        if count == limit:
+            return
+        yield value
+        for each in step(value):
+            if each not in seen:
+                seen.add(each)
+                found.append(each)
+
+
+def _with_factors(factors: Iterable[str], values: Iterable[int], operands: Iterable[tuple]) -> Iterator[Place]:
+    wanted = set(factors)
+    for value, dims in zip(values, operands, strict=True):
+        yield from ((value, dim) for dim, own in enumerate(dims) if not wanted.isdisjoint(own))

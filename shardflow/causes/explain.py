@@ -1,0 +1,127 @@
+"""Why the collectives and values of one line are as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from shardflow.causes.inquiry import Inquiry
+from shardflow.causes.moves import Move
+from shardflow.causes.phrases import cause_of, dim_text, quoted
+from shardflow.causes.provenance import Trail, supply
+from shardflow.errors import ShardflowError, did_you_mean
+from shardflow.model import words
+from shardflow.model.facts import Facts
+from shardflow.model.sizes import format_bytes
+from shardflow.model.values import Equation, Source, Value
+
+_SHOWN = 6
+_STEPS_SHOWN = 4
+
+
+def explain(facts: Facts, at: str | None) -> str:
+    inquiry = Inquiry(facts)
+    values: Sequence[Value]
+    if at is None:
+        title, moves, values = "The costliest collectives", [move for move in inquiry.moves if move.collectives], []
+    else:
+        source = _line(facts, at)
+        here = {each.id: each for each in facts.equations if source in _lines_of(facts, each)}
+        title = f"{source}: {facts.code.get(str(source), '').strip()}".rstrip(": ")
+        moves = [move for move in inquiry.moves if _is_at(move, source, here)]
+        values = _results(inquiry, here) if here else [port for port in facts.inputs if port.shape]
+    blocks = _distinct(
+        [list(_about_move(inquiry, move)) for move in sorted(moves, key=lambda move: -move.traffic)[:200]]
+    )
+    blocks = blocks or [["Nothing is communicated here." if at else "Nothing is communicated."]]
+    blocks += _distinct([list(_about_value(inquiry, value)) for value in values[:200]])
+    return "\n\n".join("\n".join(map(words.printable, block)) for block in [[title], *blocks])
+
+
+def _line(facts: Facts, at: str) -> Source:
+    file, _, line = (part.strip() for part in str(at).replace("\\", "/").rpartition(":"))
+    if not file or not line.isdecimal():
+        raise ShardflowError(f"Cannot read `{at}` as a place. Write it like model.py:31.")
+    known = {facts.source, *(frame.source for stack in facts.stacks for frame in stack)}
+    files, file = {each.file for each in known}, file.removeprefix("./")
+    matching = {file} & files or {
+        each for each in files if f"/{each}".endswith(f"/{file}") or file.endswith(f"/{each}")
+    }
+    if not matching:
+        hint = did_you_mean(file, files) or f" It has {', '.join(sorted(files)[:5])}."
+        raise ShardflowError(f"The program has no line in {file}.{hint}")
+    found = sorted((each for each in known if each.file in matching), key=lambda s: (abs(s.line - int(line)), str(s)))
+    if found[0].line != int(line):
+        raise ShardflowError(f"No equation comes from {file}:{line}. The nearest line that has one is {found[0]}.")
+    if found[1:] and found[1].line == int(line):
+        raise ShardflowError(f"`{at}` may be {found[0]} or {found[1]}. Give more of the path.")
+    return found[0]
+
+
+def _lines_of(facts: Facts, equation: Equation) -> list[Source]:
+    return [equation.source, *(frame.source for frame in facts.stacks[equation.stack])]
+
+
+def _is_at(move: Move, source: Source, here: dict[int, Equation]) -> bool:
+    own = move.equation.id in here if move.equation else any(each.source == source for each in move.collectives)
+    return own or (move.demand is not None and move.demand.anchor.source == source)
+
+
+def _results(inquiry: Inquiry, here: dict[int, Equation]) -> list[Value]:
+    """What the line hands on to other lines, in the forward pass if it has one."""
+    flow = inquiry.flow
+    equations = [each for each in here.values() if each.phase == "forward"] or list(here.values())
+    return [
+        value
+        for equation in equations
+        for value in equation.outputs
+        if value.id in flow.outputs or any(flow.producer[each].id not in here for each in flow.targets(value.id))
+    ] or list(equations[-1].outputs)
+
+
+def _distinct(blocks: list[list[str]]) -> list[list[str]]:
+    """Layers repeat themselves."""
+    unique = [list(block) for block in dict.fromkeys(map(tuple, blocks))]
+    return unique if len(unique) <= _SHOWN else [*unique[:_SHOWN], [f"and {len(unique) - _SHOWN:,} more"]]
+
+
+def _about_move(inquiry: Inquiry, move: Move) -> Iterator[str]:
+    what = "; ".join(words.collectives_text(move.collectives)) or "a free reshard"
+    where = f" at {move.equation.source}{words.phase_text(move.equation)}" if move.equation else ""
+    yield what + where + (f", {format_bytes(move.traffic)} of traffic" if move.collectives else "")
+    yield f"  because {cause_of(inquiry.flow, inquiry.roles, move).text}"
+    if move.reshard and move.value:
+        yield f"  {words.type_text(move.value)}: {words.reshard_text(move.reshard)}"
+    for trail in filter(None, (move.supply, move.rival)):
+        yield from _about_trail(inquiry, trail, f"is split over {quoted(trail.anchor.spec[trail.dim] or ())}")
+    if move.demand:
+        yield from _about_trail(inquiry, move.demand, f"must not be split over {quoted(move.axes)}")
+
+
+def _about_value(inquiry: Inquiry, value: Value) -> Iterator[str]:
+    name = inquiry.name(value)
+    yield f"{name + ' is ' if name.startswith('`') else ''}{words.value_text(value)} ({value.origin})"
+    if value.spec is not None and not any(value.spec):
+        yield (
+            "  each device has all of it"
+            if not value.manual
+            else f"  each device has its own, over {quoted(value.manual)}"
+        )
+    for dim, axes in enumerate(value.spec or ()):
+        for axis in axes:
+            if trail := supply(inquiry.flow, (value.id, dim), (axis,)):
+                yield from _about_trail(inquiry, trail, f"is split over `{axis}`")
+            else:
+                yield f"  {dim_text(value, dim)} is split over `{axis}` by the compiler's own choice"
+
+
+def _about_trail(inquiry: Inquiry, trail: Trail, verb: str) -> Iterator[str]:
+    flow, (start, dim), anchor = inquiry.flow, trail.places[0], trail.anchor
+    yield f"  {dim_text(flow.values[start], dim)} of {inquiry.name(flow.values[start])} {verb}"
+    makers = [flow.made_by(value) for value, _ in trail.places[:-1]]
+    steps = list({each.source: f"`{each.primitive}` at {each.source}" for each in makers if each}.values())
+    if len(steps) > _STEPS_SHOWN:
+        steps[2:-1] = [words.counted(len(steps) - 3, "more line")]
+    yield from (f"    through {step}" for step in steps)
+    yield f"    by {anchor.text}" + (f" at {anchor.source}" if anchor.equation else "")
+    if anchor.names and (name := anchor.names[trail.dim]):
+        yield f"    by the rule for `{name}`, which gives {quoted(anchor.spec[trail.dim] or ()) or 'no axis'}"

@@ -1,0 +1,131 @@
+"""Which inputs are weights, and which come back as the next step's state. A program does not say, so this infers it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+
+from shardflow.causes.dataflow import CONTRACTIONS, Dataflow, closure, keeps_elements
+from shardflow.model.names import path_within
+from shardflow.model.values import Equation, Port
+
+_WEIGHT_WORDS = re.compile(r"w\d*|w[a-z]|weights?|kernels?|params?|parameters|model|table|embed\w*|experts?|layers?")
+_DATA_WORDS = re.compile(r"[xyh]s?\d*|batch(es)?|data|inputs?|tokens?|images?|labels?|hidden|activations?|logits|[qkv]")
+_STEP_WORDS = re.compile(r"step|update|train", re.IGNORECASE)
+_UPDATES = ("dynamic_update_slice", "scatter")
+
+
+class Roles:
+    def __init__(self, flow: Dataflow) -> None:
+        self._flow = flow
+        self._origins: dict[int, Port | None] = {}
+        self._is_weight: dict[int, bool] = {}
+
+    def input_behind(self, value: int) -> Port | None:
+        """The input that a value is, give or take a cast, a reshape, a scaling or a loop's slice."""
+        chain: dict[int, None] = {}
+        while value not in self._origins and value not in self._flow.inputs and value not in chain:
+            chain[value] = None
+            if (source := self._only_source(value)) is None:
+                break
+            value = source
+        found = self._flow.inputs.get(value) or self._origins.get(value)
+        self._origins.update(dict.fromkeys(chain, found))
+        return found
+
+    def _only_source(self, value: int) -> int | None:
+        flow = self._flow
+        if equation := flow.made_by(value):
+            arrays = [each for each in dict.fromkeys(equation.inputs) if flow.values[each].shape]
+            light = keeps_elements(equation) or equation.primitive in ("dynamic_slice", "reshape", "slice", "unstack")
+            return arrays[0] if light and len(arrays) == 1 else None
+        sources = {link.source for link, _ in flow.links_to.get(value, ()) if link.kind != "opaque"} - {value}
+        return sources.pop() if len(sources) == 1 else None
+
+    def weight_behind(self, value: int) -> Port | None:
+        port = self.input_behind(value)
+        return port if port is not None and self.is_weight(port) else None
+
+    def copies_of(self, port: Port) -> Iterator[int]:
+        """The values that are this input, in the sense of `input_behind`."""
+        return closure([port.id], lambda each: (t for t in self._flow.targets(each) if self.input_behind(t) is port))
+
+    def products_with(self, port: Port) -> list[tuple[Equation, int]]:
+        """The products and lookups that use an input, each with its position among their operands."""
+        return [
+            (reader, reader.inputs.index(value))
+            for value in self.copies_of(port)
+            for reader in self._flow.live_readers(value)
+            if reader.primitive in CONTRACTIONS or (reader.primitive == "gather" and reader.inputs[0] == value)
+        ]
+
+    def is_weight(self, port: Port) -> bool:
+        if port.id not in self._is_weight:
+            self._is_weight[port.id] = self._looks_like_a_weight(port)
+        return self._is_weight[port.id]
+
+    def _looks_like_a_weight(self, port: Port) -> bool:
+        note, words = self._flow.annotations.get(port.id), re.findall(r"[a-z]+\d*", port.path.lower())
+        if (note and note.by == "flax") or (self._trains and port.id in self._state_inputs):
+            return True
+        if any(map(_WEIGHT_WORDS.fullmatch, words)):
+            return True
+        uses = [(reader, index) for reader, index in self.products_with(port) if reader.phase != "backward"]
+        on_the_right = all(index == 1 or reader.primitive == "gather" for reader, index in uses)
+        return bool(uses) and on_the_right and not any(map(_DATA_WORDS.fullmatch, words))
+
+    @cached_property
+    def _trains(self) -> bool:
+        return any(equation.phase == "backward" for equation in self._flow.facts.equations)
+
+    @cached_property
+    def _state_inputs(self) -> set[int]:
+        return {before.id for before, _ in self.state}
+
+    @cached_property
+    def state(self) -> list[tuple[Port, Port]]:
+        """Each input that the caller will replace with an output, and that output."""
+        facts = self._flow.facts
+        by_path: dict[tuple[str, tuple[int, ...]], list[Port]] = defaultdict(list)
+        for port in facts.inputs:
+            for path in {port.path, path_within(port.path)} - {""}:
+                by_path[path, port.shape].append(port)
+        pairs: dict[int, tuple[Port, Port]] = {}
+        for output in facts.outputs:
+            inner = path_within(output.path)
+            paths = (output.path, inner, inner[inner.find("]") + 1 :])
+            namesakes = next((by_path[path, output.shape] for path in paths if (path, output.shape) in by_path), [])
+            found = self._updated(output, namesakes) if output.shape else None
+            if found is not None:
+                pairs.setdefault(found.id, (found, output))
+        return list(pairs.values())
+
+    def _updated(self, output: Port, namesakes: list[Port]) -> Port | None:
+        flow = self._flow
+        maker = flow.producer.get(flow.innermost(output.id))
+        if maker is not None and maker.phase == "backward":  # a gradient has its parameter's path, and is no state
+            return None
+        line = list(closure([output.id], lambda each: self._updated_from(each, output), limit=200))
+        ancestors = [flow.inputs[each] for each in line if each in flow.inputs]
+        in_place = any((made := flow.made_by(each)) and made.primitive.startswith(_UPDATES) for each in line)
+        is_step = self._trains or in_place or bool(_STEP_WORDS.search(flow.facts.name))
+        named = [port for port in ancestors if port in namesakes] or (namesakes if len(namesakes) == 1 else [])
+        if named and (is_step or named[0].donated or output.origin != "explicit"):
+            return named[0] if maker is None or ancestors or not _is_constant(flow, line) else None
+        return next((port for port in ancestors if port.donated), ancestors[0] if ancestors and is_step else None)
+
+    def _updated_from(self, value: int, output: Port) -> Iterator[int]:
+        flow, equation = self._flow, self._flow.made_by(value)
+        if equation is None:
+            return (link.source for link, _ in flow.links_to.get(value, ()) if link.kind != "opaque")
+        if equation.primitive.startswith(_UPDATES):
+            return iter(equation.inputs[:1])
+        passes = equation.phase != "backward" and keeps_elements(equation) and equation.primitive != "transpose"
+        return (each for each in equation.inputs if passes and len(flow.values[each].shape) == len(output.shape))
+
+
+def _is_constant(flow: Dataflow, line: list[int]) -> bool:
+    """Fresh zeros in the shape of an input are not an update of it."""
+    return all((made := flow.made_by(each)) is None or keeps_elements(made) for each in line)

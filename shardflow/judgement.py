@@ -1,0 +1,56 @@
+"""From the facts of a program to its causes and findings, under the user's configuration."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+from typing import Any, TypeVar
+
+from shardflow.config import Config
+from shardflow.lint.draft import Subject
+from shardflow.lint.review import Review, review, stale
+from shardflow.model.facts import Facts
+from shardflow.model.globs import path_matches
+from shardflow.model.values import Frame, Source
+
+F = TypeVar("F", bound=Facts)
+
+
+def judged(facts: F, config: Config) -> tuple[F, Review]:
+    facts = _past_wrappers(facts, config.wrappers)
+    subject = Subject(facts, config)
+    collectives, reshards = subject.with_causes()
+    result = review(subject)
+    findings = (*result.findings, *stale([result], config))
+    return dataclasses.replace(facts, collectives=collectives, reshards=reshards, findings=findings), result
+
+
+def _past_wrappers(facts: F, wrappers: tuple[str, ...]) -> F:
+    """Move each line that is in a wrapper to the nearest caller that is not."""
+    if not wrappers:
+        return facts
+
+    def is_wrapper(frame: Frame) -> bool:
+        return any(
+            path_matches(frame.file, path) and fnmatch.fnmatchcase(frame.function, function or "*")
+            for path, _, function in (pattern.partition(":") for pattern in wrappers)
+        )
+
+    skipped = [[is_wrapper(frame) for frame in stack] for stack in facts.stacks]
+
+    def moved(thing: Any, equation: int | None) -> Any:
+        if equation is None:
+            return thing
+        index = facts.equations[equation].stack
+        lines: list[Source] = [frame.source for frame in facts.stacks[index]]
+        start = lines.index(thing.source) if thing.source in lines else len(lines)
+        better = next(
+            (line for line, skip in zip(lines[start:], skipped[index][start:], strict=True) if not skip), None
+        )
+        return thing if better in (None, thing.source) else dataclasses.replace(thing, source=better)
+
+    lists: dict[str, Any] = {
+        name: tuple(moved(each, each.equation) for each in getattr(facts, name))
+        for name in ("collectives", "annotations", "conflicts", "incomplete")
+    }
+    return dataclasses.replace(facts, equations=tuple(moved(each, each.id) for each in facts.equations), **lists)

@@ -1,0 +1,91 @@
+"""What a rule is given, and what it yields."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from shardflow.causes.inquiry import Inquiry
+from shardflow.causes.moves import Move
+from shardflow.causes.phrases import split_text
+from shardflow.config import Config
+from shardflow.model.facts import Facts
+from shardflow.model.mesh import axes_in, part_of
+from shardflow.model.values import Equation, Port, Related, Severity, Source
+
+
+class Subject(Inquiry):
+    """A program under review."""
+
+    def __init__(self, facts: Facts, config: Config) -> None:
+        super().__init__(facts)
+        self.config = config
+
+    @cached_property
+    def axes_in_use(self) -> set[str]:
+        specs = {value.spec for value in (*self.facts.values.values(), *self.facts.outputs)}
+        specs |= {link.spec for equation in self.facts.equations for link in equation.links}
+        axes = {axis for spec in specs for axis in axes_in(spec)} | {
+            a for each in self.facts.collectives for a in each.axes
+        }
+        return {part_of(axis, self.mesh).name for axis in axes}
+
+    def is_large(self, size: int | None, times: int = 1) -> bool:
+        """Whether `size` is at least `times` the least that is worth a finding."""
+        return size is not None and size >= times * self.config.min_bytes
+
+    def is_costly(self, move: Move) -> bool:
+        return bool(move.collectives) and (self.is_large(move.size) or self.is_large(move.traffic, 64))
+
+
+@dataclass
+class Draft:
+    """One sighting of a fault. Those of a rule that have the same `cause` become one finding."""
+
+    source: Source
+    message: str
+    help: str
+    label: str = ""
+    equation: Equation | None = None
+    """The equation whose code is underlined."""
+    bytes: int = 0
+    severity: Severity | None = None
+    cause: Hashable = None
+    """By default, the line."""
+    notes: list[str] = field(default_factory=list)
+    related: list[Related] = field(default_factory=list)
+    weights: list[str] = field(default_factory=list)
+    collectives: tuple[int, ...] = ()
+    values: tuple[int, ...] = ()
+    """The collectives and values that it accounts for, so that no later rule reports them again."""
+
+
+def about(subject: Subject, move: Move, message: str, help: str, label: str, also: Iterable[Move] = ()) -> Draft:
+    """A draft on the line of a move's equation, with the annotations behind it."""
+    trails, moves = [trail for trail in (move.supply, move.demand, move.rival) if trail], (move, *also)
+    return Draft(
+        move.equation.source if move.equation else subject.facts.source,
+        message,
+        help,
+        label,
+        move.equation,
+        bytes=sum(each.traffic for each in moves),
+        notes=[split_text(subject.flow, move.supply)] if move.supply else [],
+        related=[trail.anchor.related for trail in trails],
+        weights=[move.weight.path] if move.weight else [],
+        collectives=tuple(index for each in moves for index in each.indices),
+    )
+
+
+def about_output(subject: Subject, port: Port, message: str, help: str, size: int) -> Draft:
+    """A draft on the line that makes an output."""
+    maker = subject.flow.producer.get(subject.flow.innermost(port.id))
+    return Draft(maker.source if maker else subject.facts.source, message, help, equation=maker, bytes=size)
+
+
+def blame_the_annotation(draft: Draft, move: Move) -> Draft:
+    """The compiler may move a value some way ahead of the annotation that asked for it."""
+    if move.demand:
+        draft.source, draft.equation = move.demand.anchor.source, move.demand.anchor.equation or draft.equation
+    return draft

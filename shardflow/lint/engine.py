@@ -1,0 +1,73 @@
+"""Running the rules, and making one finding of each root cause."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+from shardflow.lint.catalog import Rule, all_rules, is_selected
+from shardflow.lint.draft import Draft, Subject
+from shardflow.model.facts import Facts
+from shardflow.model.values import SEVERITIES, Finding, Related
+from shardflow.model.words import counted
+
+_RELATED_SHOWN = 4
+
+
+def find_faults(subject: Subject) -> Iterator[tuple[Rule, Finding]]:
+    """Rules that are not selected run too: switching one off should not make its waste show up under another."""
+    collectives: set[int] = set()
+    values: set[int] = set()
+    for rule in all_rules():
+        if rule.opt_in and not is_selected(rule, subject.config):
+            continue
+        drafts = [
+            draft
+            for draft in rule.check(subject)
+            if not (draft.collectives and collectives.issuperset(draft.collectives)) and values.isdisjoint(draft.values)
+        ]
+        groups: dict[Hashable, list[Draft]] = defaultdict(list)
+        for draft in drafts:
+            draft.severity = draft.severity or rule.severity
+            groups[draft.source if draft.cause is None else draft.cause].append(draft)
+            if draft.severity != "info":
+                collectives.update(draft.collectives)
+                values.update(draft.values)
+        yield from ((rule, _merged(rule, group, subject.facts)) for group in groups.values())
+
+
+def worst_first(finding: Finding) -> tuple[int, int, str, int]:
+    return SEVERITIES.index(finding.severity), -finding.bytes, finding.source.file, finding.source.line
+
+
+def _merged(rule: Rule, drafts: list[Draft], facts: Facts) -> Finding:
+    def rank(draft: Draft) -> tuple[int, bool, int]:
+        repeated = draft.equation is not None and draft.equation.phase != "forward"
+        return SEVERITIES.index(draft.severity or rule.severity), repeated, -draft.bytes
+
+    main = min(drafts, key=rank)
+    elsewhere = list(dict.fromkeys(draft.source for draft in drafts if draft.source != main.source))
+    related = [each for each in main.related if (each.file, each.line) != (main.source.file, main.source.line)]
+    related += [Related(source.file, source.line, "the same cause") for source in elsewhere]
+    stack = facts.stacks[main.equation.stack] if main.equation else ()
+    start = next((index for index, frame in enumerate(stack) if frame.source == main.source), len(stack))
+    frame = stack[start] if stack[start:] else None
+    repeats = [f"it happens in {counted(len(drafts), 'place')}, counting layers and passes"] if drafts[1:] else []
+    return Finding(
+        rule=rule.code,
+        name=rule.name,
+        severity=main.severity or rule.severity,
+        message=main.message,
+        help=main.help,
+        source=main.source,
+        related=tuple(dict.fromkeys(related))[:_RELATED_SHOWN],
+        label=main.label,
+        notes=(*main.notes, *repeats),
+        bytes=sum(draft.bytes for draft in drafts),
+        weights=tuple(dict.fromkeys(weight for draft in drafts for weight in draft.weights)),
+        equations=tuple(dict.fromkeys(draft.equation.id for draft in (main, *drafts) if draft.equation)),
+        collectives=tuple(sorted({index for draft in drafts for index in draft.collectives})),
+        code=facts.code.get(str(main.source), ""),
+        column=frame.column if frame else None,
+        end_column=frame.end_column if frame else None,
+    )

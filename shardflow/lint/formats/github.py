@@ -1,0 +1,32 @@
+"""Workflow commands, which GitHub shows on the lines of a pull request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from shardflow.lint.formats import Item
+from shardflow.lint.formats.concise import columns
+
+_LEVELS = {"error": "error", "warning": "warning", "info": "notice"}
+
+
+def text(items: Sequence[Item], in_repository: Callable[[str], str]) -> str:
+    """GitHub shows only the first ten of each level, so `items` should have the costliest first."""
+    return "".join(_command(item, in_repository) for item in items)
+
+
+def _command(item: Item, in_repository: Callable[[str], str]) -> str:
+    finding, span = item.finding, columns(item.finding)
+    properties: dict[str, object] = {"file": in_repository(finding.source.file), "line": finding.source.line}
+    properties |= {"col": span[0] + 1, "endColumn": span[1] + 1} if span else {}
+    properties["title"] = f"{finding.rule} {finding.name}"
+    notes = [*finding.notes, *([f"in {'; '.join(item.programs)}"] if item.programs else [])]
+    message = "\n".join([finding.message, *(f"note: {note}" for note in notes), f"help: {finding.help}"])
+    written = ",".join(f"{key}={_escaped(str(value), ':,')}" for key, value in properties.items())
+    return f"::{_LEVELS[finding.severity]} {written}::{_escaped(message)}\n"
+
+
+def _escaped(text: str, also: str = "") -> str:
+    for character in "%\r\n" + also:
+        text = text.replace(character, f"%{ord(character):02X}")
+    return text

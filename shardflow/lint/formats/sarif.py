@@ -1,0 +1,64 @@
+"""SARIF 2.1.0, for code scanning."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+from urllib.parse import quote
+
+from shardflow.lint.catalog import all_rules
+from shardflow.lint.formats import Item
+from shardflow.lint.formats.concise import columns
+
+_LEVELS = {"error": "error", "warning": "warning", "info": "note"}
+_LONGEST_DESCRIPTION = 1024
+
+
+def text(items: Sequence[Item], in_repository: Callable[[str], str], failures: Sequence[str]) -> str:
+    def location(file: str, line: int, **region: int) -> dict[str, Any]:
+        artifact = {"uri": quote(in_repository(file), errors="replace")}
+        return {"physicalLocation": {"artifactLocation": artifact, "region": {"startLine": max(1, line), **region}}}
+
+    def result(item: Item) -> dict[str, Any]:
+        finding, span = item.finding, columns(item.finding)
+        region = {"startColumn": span[0] + 1, "endColumn": span[1] + 1} if span else {}
+        return {
+            "ruleId": finding.rule,
+            "level": _LEVELS[finding.severity],
+            "message": _message("\n".join([finding.message, *finding.notes, f"Help: {finding.help}"])),
+            "locations": [location(finding.source.file, finding.source.line, **region)],
+            "relatedLocations": [
+                {"id": index, **location(each.file, each.line), "message": _message(each.label)}
+                for index, each in enumerate(finding.related)
+            ],
+            "properties": {"bytes": finding.bytes, "programs": list(item.programs)},
+        }
+
+    rules = [
+        {
+            "id": rule.code,
+            "name": rule.name,
+            "shortDescription": {"text": rule.summary},
+            "fullDescription": {"text": rule.description[:_LONGEST_DESCRIPTION]},
+            "help": {"text": rule.description, "markdown": rule.page},
+            "defaultConfiguration": {"level": _LEVELS[rule.severity], "enabled": not rule.opt_in},
+        }
+        for rule in all_rules()
+    ]
+    notifications = [{"level": "error", "message": _message(failure)} for failure in failures]
+    run = {
+        "tool": {"driver": {"name": "shardflow", "version": importlib.metadata.version("shardflow"), "rules": rules}},
+        "invocations": [{"executionSuccessful": not failures, "toolExecutionNotifications": notifications}],
+        "columnKind": "unicodeCodePoints",
+        "results": list(map(result, items)),
+    }
+    schema = "https://json.schemastore.org/sarif-2.1.0.json"
+    return json.dumps({"$schema": schema, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+def _message(plain: str) -> dict[str, str]:
+    """In a SARIF message, `[a](b)` is a link and `{0}` is a placeholder."""
+    return {"text": re.sub(r"\{(\d+)\}", r"{{\1}}", re.sub(r"\[([^][]*)\]\(", r"\\[\1\\](", plain))}

@@ -1,0 +1,134 @@
+"""An annotation leaves out a mesh axis, so a sharded value is gathered.
+
+In a `PartitionSpec`, `None` means "replicated", and so does a logical axis whose rule gives nothing. Every device then
+holds the whole dimension and repeats its neighbours' work.
+
+A gather is not reported when the next op puts the axis to use on another dimension, as sequence parallelism does. A
+weight that is gathered by its own constraint is only info.
+
+## Example
+
+```python
+def fn(x, w):
+    hidden = lax.with_sharding_constraint(x @ w, P(None, "model"))  # expect: SF404
+    return jnp.tanh(hidden)
+
+
+args = array((4096, 1024), "data"), array((1024, 4096), None, "model")
+```
+
+## Instead
+
+```python
+def fn(x, w):
+    hidden = lax.with_sharding_constraint(x @ w, P("data", "model"))
+    return jnp.tanh(hidden)
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.causes.dataflow import CONTRACTIONS, Dataflow, Place, factors_at
+from shardflow.causes.moves import Move
+from shardflow.causes.phrases import dim_text, quoted
+from shardflow.causes.provenance import Anchor, Trail, search, wants
+from shardflow.lint.draft import Draft, Subject, about, blame_the_annotation
+from shardflow.model.mesh import Axes, axes_in, format_spec, overlap, without
+from shardflow.model.sizes import format_bytes
+from shardflow.model.values import Equation
+
+CODE, SEVERITY = "SF404", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    state = {after.id for before, after in subject.roles.state if before.spec == after.spec}
+    for move in subject.moves:
+        if not (move.demand and move.reshard and move.value and move.gathers and subject.is_costly(move)):
+            continue
+        anchor = move.demand.anchor
+        axes = without(move.axes, (*axes_in(anchor.spec), *axes_in(move.reshard.after)), subject.mesh)
+        if not axes or (anchor.equation and anchor.equation.phase == "backward"):
+            continue
+        if weight := subject.roles.weight_behind(anchor.value.id):
+            message = f"the weight `{weight.path}` is gathered over {quoted(axes)} ({format_bytes(move.size)})"
+            draft = about(subject, move, message, "if that is meant, there is nothing to do", "by this annotation")
+            draft.severity = "info"
+            yield blame_the_annotation(draft, move)
+        elif not _is_put_to_use(subject.flow, move, axes, state):
+            yield _finding(subject, move, move.demand, axes)
+
+
+def _finding(subject: Subject, move: Move, demand: Trail, axes: Axes) -> Draft:
+    assert move.value is not None
+    anchor, rival = demand.anchor, _where_it_belongs(subject, demand, axes)
+    dim = rival.places[0][1] if rival else demand.dim
+    name = anchor.names[dim] if anchor.names else None
+    mended = tuple((*(old or ()), *axes) if index == dim else old for index, old in enumerate(anchor.spec))
+    gathered = f"{subject.name(move.value)} is gathered ({format_bytes(move.size)} on each device)"
+    draft = about(
+        subject,
+        move,
+        f"the logical axis `{name}` is not on {quoted(axes)}, so {gathered}"
+        if name
+        else f"{anchor.what} drops {quoted(axes)}, so {gathered}",
+        f"give `{name}` a rule with {quoted(axes)} in it" if name else f"write {format_spec(mended)}",
+        f"{format_spec(anchor.spec)} replicates {dim_text(anchor.value, dim)} over {quoted(axes)}",
+    )
+    draft.cause, draft.values = (name, axes) if name else None, (anchor.value.id,)
+    if rival and rival.anchor.related not in draft.related:
+        draft.notes, draft.related = [], [rival.anchor.related]
+    return blame_the_annotation(draft, move)
+
+
+def _where_it_belongs(subject: Subject, demand: Trail, axes: Axes) -> Trail | None:
+    """An annotation, on anything but a weight, that has the axes on one of this value's dimensions."""
+    flow, value = subject.flow, demand.anchor.value
+
+    def accept(anchor: Anchor, dim: int) -> bool:
+        forward = anchor.value.id in flow.inputs or (
+            anchor.equation is not None and anchor.equation.phase != "backward"
+        )
+        return forward and bool(wants(flow, anchor, dim, axes)) and not subject.roles.weight_behind(anchor.value.id)
+
+    places: list[Place] = [(value.id, dim) for dim in (demand.dim, *range(len(value.shape)))]
+    return next(filter(None, (search(flow, [place], flow.around, accept) for place in places)), None)
+
+
+def _is_put_to_use(flow: Dataflow, move: Move, axes: Axes, state: set[int]) -> bool:
+    """Whether something soon works on the gathered value with the axes on a dimension that the value does not have."""
+    assert move.reshard is not None and move.demand is not None
+    start = move.reshard.value
+    first = [move.equation] if move.equation and move.reshard.where == "operand" else None
+    queue, seen = [start], {start}
+
+    def has_axes(value: int) -> bool:
+        return overlap((*axes_in(flow.values[value].spec), *flow.values[value].unreduced), axes, flow.mesh)
+
+    for value in queue:
+        if value in state:
+            return True
+        onward = []
+        for reader in first if first and value == start else flow.live_readers(value):
+            if _splits_elsewhere(flow, reader, value, axes):
+                return True
+            if reader.primitive not in CONTRACTIONS:
+                onward += [each.id for each in reader.outputs]
+        for link, owner in () if first and value == start else flow.links_from.get(value, ()):
+            if link.kind == "enter" and any(overlap(axes_in(each.spec), axes, flow.mesh) for each in owner.links):
+                if not overlap(axes_in(link.spec), axes, flow.mesh):
+                    return True
+            elif link.kind != "enter":
+                onward.append(link.target)
+        fresh = [each for each in onward if each not in seen and not has_axes(each) and len(seen) < 60]
+        seen.update(fresh)
+        queue += fresh
+    return False
+
+
+def _splits_elsewhere(flow: Dataflow, reader: Equation, value: int, axes: Axes) -> bool:
+    own = {factor for dim in range(len(flow.values[value].shape)) for factor in factors_at(reader, value, dim)}
+    return any(
+        flow.holds((result.id, dim), axes) and own.isdisjoint(factors_at(reader, result.id, dim))
+        for result in reader.outputs
+        for dim in range(len(result.shape))
+    )

@@ -1,0 +1,64 @@
+"""A reshard goes through full replication.
+
+The partitioner found no direct way from one layout to the other, so every device gathers the whole array and cuts its
+new shard out of that. XLA logs this as "involuntary full rematerialization".
+
+## Example
+
+```python
+def fn(volume):
+    return lax.with_sharding_constraint(volume, P(None, None, ("model", "data")))  # expect: SF402
+
+
+args = (array((256, 256, 256), "data", "model"),)
+```
+
+## Instead
+
+```python
+def fn(volume):
+    halfway = lax.with_sharding_constraint(volume, P("data", None, "model"))
+    return lax.with_sharding_constraint(halfway, P(None, None, ("model", "data")))
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.lint.draft import Draft, Subject, about, blame_the_annotation
+from shardflow.model.mesh import Spec, axes_in, format_spec, local_shape
+from shardflow.model.sizes import bytes_of, format_bytes
+
+CODE, SEVERITY = "SF402", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    for move in subject.moves:
+        if not (move.reshard and move.value and move.gathers and subject.is_costly(move)):
+            continue
+        before, after, value = move.reshard.before, move.reshard.after, move.value
+        if not (before and after and any(before) and any(after)) or move.size < bytes_of(value.shape, value.dtype):
+            continue
+        shard = bytes_of(local_shape(value.shape, after, subject.mesh), value.dtype)
+        halfway = _halfway(before, after)
+        draft = about(
+            subject,
+            move,
+            f"{subject.name(value)} is gathered whole on its way from {format_spec(before)} to {format_spec(after)} "
+            f"({format_bytes(move.size)} on each device, for a shard of {format_bytes(shard)})",
+            f"move one axis at a time: constrain it to {format_spec(halfway)} first"
+            if halfway
+            else "use the same mesh axes on both sides, or make it in the new layout to begin with",
+            "the compiler has no direct way to this layout",
+        )
+        yield blame_the_annotation(draft, move)
+
+
+def _halfway(before: Spec, after: Spec) -> Spec | None:
+    """`before`, with the first axis that changes its dimension moved."""
+    for dim, axes in enumerate(after):
+        for axis in axes:
+            if axis in axes_in(before) and axis not in before[dim]:
+                kept = [tuple(each for each in old if each != axis) for old in before]
+                halfway = (*kept[:dim], (*kept[dim], axis), *kept[dim + 1 :])
+                return halfway if halfway != after and len(axes_in(before)) > 1 else None
+    return None

@@ -1,0 +1,44 @@
+"""A host callback gathers a sharded array.
+
+A callback runs on one device and sees whole arrays, so `jax.debug.print`, `pure_callback` and `io_callback` gather
+all that they are given.
+
+## Example
+
+```python
+def fn(x):
+    jax.debug.callback(lambda x: print(x.max()), x)  # expect: SF204
+    return 2 * x
+
+
+args = (array((4096, 2048), "data"),)
+```
+
+## Instead
+
+```python
+def fn(x):
+    jax.debug.callback(print, x.max())
+    return 2 * x
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.causes.dataflow import CALLBACKS
+from shardflow.lint.draft import Draft, Subject, about
+from shardflow.model.sizes import format_bytes
+
+CODE, SEVERITY = "SF204", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    for move in subject.moves:
+        if move.equation and move.equation.primitive in CALLBACKS and move.value and subject.is_costly(move):
+            yield about(
+                subject,
+                move,
+                f"a callback moves all of {subject.name(move.value)} through one device ({format_bytes(move.size)})",
+                "reduce the array first, or call it inside `jax.shard_map` to pass it shard by shard",
+                "the host sees whole arrays",
+            )

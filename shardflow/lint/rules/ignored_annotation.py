@@ -1,0 +1,76 @@
+"""The compiler did not honour an annotation.
+
+Inside a program a dimension may be split unevenly, but an output may not. If the size does not divide, JAX raises
+nothing, and the array is gathered on its way out. A `device_put` inside `jit` may also change nothing.
+
+## Example
+
+```python
+def fn(table):
+    return lax.with_sharding_constraint(0.02 * table, P("data"))  # expect: SF401
+
+
+args = (array((50257, 256), None, "data"),)
+```
+
+## Instead
+
+```python
+def fn(table):
+    return lax.with_sharding_constraint(jnp.pad(0.02 * table, ((0, 3), (0, 0))), P("data"))
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.causes.phrases import dim_text, quoted
+from shardflow.lint.draft import Draft, Subject, about
+from shardflow.model.mesh import format_spec, honours, size_of
+from shardflow.model.sizes import bytes_of, format_bytes
+
+CODE, SEVERITY = "SF401", "warning"
+
+_REQUESTS = ("device_put", "sharding_constraint")
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    for move in subject.moves:
+        leaves = move.reshard is not None and move.reshard.where == "output" and subject.is_costly(move)
+        if not (leaves and move.value and move.value.spec and move.supply) or move.dim is None:
+            continue
+        size, axes = move.value.shape[move.dim], move.value.spec[move.dim]
+        if size % (shards := size_of(axes, subject.mesh)):
+            draft = about(
+                subject,
+                move,
+                f"{dim_text(move.value, move.dim)} has size {size:,}, which does not divide over {quoted(axes)}, so "
+                f"the output is gathered ({format_bytes(move.size)} on each device)",
+                f"pad it to {-(-size // shards) * shards:,}, or shard a dimension that divides by {shards}",
+                f"asks for {shards} shards",
+            )
+            if asked := move.supply.anchor.equation:
+                draft.source, draft.equation = asked.source, asked
+            draft.notes, draft.values = [], (move.value.id,)
+            yield draft
+    for equation in subject.facts.equations:
+        for value in equation.outputs if equation.primitive in _REQUESTS and equation.phase == "forward" else ():
+            ignored = (
+                value.spec is not None and value.requested is not None and not honours(value.spec, value.requested)
+            )
+            if (
+                ignored
+                and value.id in subject.flow.live
+                and subject.is_large(size := bytes_of(value.shape, value.dtype))
+            ):
+                yield Draft(
+                    equation.source,
+                    f"`{equation.primitive}` asks for {format_spec(value.requested)}, and the compiler chose "
+                    f"{format_spec(value.spec)}",
+                    "inside `jit`, use `jax.lax.with_sharding_constraint`"
+                    if equation.primitive == "device_put"
+                    else "check that each size divides by its mesh axes",
+                    "has no effect",
+                    equation,
+                    bytes=size,
+                    values=(value.id,),
+                )

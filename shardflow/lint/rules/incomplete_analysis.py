@@ -1,0 +1,47 @@
+"""A part of the program could not be analysed, so the report may be wrong there.
+
+A clean result means less while this stands. It is reported for a custom call whose partitioner is out of reach, for a
+collective that shardflow does not know, and for a value whose sharding is unknown.
+
+## Example
+
+```python
+def fn(x):
+    return jax.ffi.ffi_call("my_kernel", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)  # expect: SF901
+
+
+args = (array((64, 64), "data"),)
+```
+
+## Instead
+
+```python
+@jax.shard_map(in_specs=P("data"), out_specs=P("data"), check_vma=False)
+def fn(x):
+    return jax.ffi.ffi_call("my_kernel", jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.lint.draft import Draft, Subject
+from shardflow.model.words import type_text
+
+CODE, SEVERITY = "SF901", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    facts, flow = subject.facts, subject.flow
+    for gap in facts.incomplete:
+        equation = None if gap.equation is None else facts.equations[gap.equation]
+        yield Draft(gap.source, "the analysis is incomplete here", gap.reason, "", equation)
+    for value in facts.values.values():
+        if value.spec is None and value.id in flow.live and (maker := flow.producer.get(value.id)):
+            yield Draft(
+                maker.source,
+                f"the sharding of {type_text(value)} is unknown",
+                "its collectives are still reported, but rules that need its layout cannot judge it",
+                equation=maker,
+                severity="info",
+                cause="unknown",
+            )

@@ -1,0 +1,55 @@
+"""The function closes over a large array.
+
+JAX 0.10 bakes such an array into the program. Compiling is slow, and every device holds all of it even if it was
+sharded. Later versions pass it as an argument, and then only a large one that is replicated is reported.
+
+## Example
+
+```python
+dataset = np.zeros((16384, 1024), np.float32)
+
+
+def fn(theta):
+    return jnp.sum((dataset @ theta) ** 2)  # expect: SF604
+
+
+args = (array((1024,)),)
+```
+
+## Instead
+
+```python
+def fn(theta, dataset):
+    return jnp.sum((dataset @ theta) ** 2)
+
+
+args = array((1024,)), array((16384, 1024), "data")
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.lint.draft import Draft, Subject
+from shardflow.model.sizes import bytes_of, format_bytes
+from shardflow.model.words import type_text
+
+CODE, SEVERITY = "SF604", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    baked = subject.facts.constants_baked
+    for value in subject.facts.constants:
+        size = bytes_of(value.shape, value.dtype)
+        whole = baked or (value.spec is not None and not any(value.spec))
+        if whole and value.id in subject.flow.live and subject.is_large(size, 8):
+            reader = subject.flow.first_reader(value.id)
+            yield Draft(
+                reader.source if reader else subject.facts.source,
+                f"a closed-over {type_text(value)} is {'baked into the program' if baked else 'replicated'} "
+                f"({format_bytes(size)} on each device)",
+                "pass it as an argument, with a sharding",
+                "uses it",
+                reader,
+                bytes=size,
+                severity=None if baked or subject.is_large(size, 32) else "info",
+            )

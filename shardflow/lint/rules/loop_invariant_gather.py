@@ -1,0 +1,80 @@
+"""A loop gathers the same value on every trip.
+
+The value does not change inside the loop, so one gather before it would do. That trades memory for traffic: the whole
+value then stays on each device while the loop runs. A scan that gathers another layer's weight on each trip is normal,
+and is not reported.
+
+## Example
+
+```python
+def fn(x, w):
+    def trip(x, _):
+        return lax.with_sharding_constraint(jnp.tanh(x @ w), P("data")), None  # expect: SF301
+
+    return lax.scan(trip, x, length=16)[0]
+
+
+args = array((8192, 1024), "data"), array((1024, 1024), "data")
+```
+
+## Instead
+
+```python
+def fn(x, w):
+    w = lax.with_sharding_constraint(w, P())
+
+    def trip(x, _):
+        return lax.with_sharding_constraint(jnp.tanh(x @ w), P("data")), None
+
+    return lax.scan(trip, x, length=16)[0]
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.causes.dataflow import Dataflow, closure
+from shardflow.causes.phrases import quoted
+from shardflow.lint.draft import Draft, Subject, about
+from shardflow.model.sizes import format_bytes
+from shardflow.model.values import Equation, Related
+
+CODE, SEVERITY = "SF301", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    flow, changing = subject.flow, dict[int, set[int]]()
+    for move in subject.moves:
+        written = move.kind == "user" and move.collectives[0].opcode == "all-gather"
+        if not (move.equation and move.value and subject.is_costly(move) and (written or move.reshard)):
+            continue
+        loop = flow.loop_around(move.equation)
+        if loop is None or (loop.length or 2) < 2 or (move.collectives[0].count or 2) < 2:
+            continue
+        if loop.id not in changing:
+            changing[loop.id] = _changing(flow, loop)
+        moved = flow.values[move.equation.inputs[0]] if written else move.value
+        if moved.id not in changing[loop.id]:
+            trips = f"each of {loop.length:,} trips" if loop.length else "every trip"
+            verb = "gathered" if written or move.gathers else "resharded"
+            draft = about(
+                subject,
+                move,
+                f"{subject.name(moved)} is {verb} over {quoted(move.axes)} on {trips} ({format_bytes(move.size)} each)",
+                "do it once, before the loop"
+                + ("" if written else ", with `with_sharding_constraint` (or `jax.reshard` on Explicit axes)"),
+                "it does not change in the loop",
+            )
+            draft.related.append(Related(loop.source.file, loop.source.line, "the loop"))
+            yield draft
+
+
+def _changing(flow: Dataflow, loop: Equation) -> set[int]:
+    """The values that may differ from one trip to the next."""
+    sliced = [link.target for link in loop.links if link.kind == "slice"]
+    carried = [link.target for link in loop.links if link.kind == "carry" and link.source != link.target]
+    inside = [
+        each for each in flow.facts.equations[loop.id + 1 :] if not each.rule or each.primitive in ("get", "swap")
+    ]
+    impure = [value.id for each in inside if not each.links and flow.is_inside(each, loop) for value in each.outputs]
+    finals = {value.id for value in loop.outputs}
+    return set(closure([*sliced, *carried, *impure], lambda value: (t for t in flow.targets(value) if t not in finals)))

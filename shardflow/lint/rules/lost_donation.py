@@ -1,0 +1,67 @@
+"""A donated argument cannot be reused for the output that replaces it.
+
+A buffer is reused only for an output whose shard has the same size. If the output has another layout or dtype, both
+are in memory at once. A donated argument that no output replaces is only info.
+
+## Example
+
+```python
+def fn(average):
+    return lax.with_sharding_constraint(0.999 * average, P("data"))  # expect: SF501
+
+
+args, options = (array((2048, 2048)),), {"donate_argnums": 0}
+```
+
+## Instead
+
+```python
+def fn(average):
+    return lax.with_sharding_constraint(0.999 * average, P("data"))
+
+
+args = (array((2048, 2048), "data"),)
+```
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from shardflow.lint.draft import Draft, Subject, about_output
+from shardflow.model.sizes import format_bytes, local_bytes
+from shardflow.model.values import Port
+from shardflow.model.words import value_text
+
+CODE, SEVERITY = "SF501", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    facts, successors = subject.facts, {before.id: after for before, after in subject.roles.state}
+
+    def buffer(port: Port) -> tuple[int | None, str]:
+        return local_bytes(port), port.memory_kind
+
+    def has_its_own(port: Port) -> bool:
+        return port.id in successors and buffer(successors[port.id]) == buffer(port)
+
+    free = Counter(map(buffer, facts.outputs))
+    for port in sorted((each for each in facts.inputs if each.donated), key=has_its_own, reverse=True):
+        free[buffer(port)] -= 1
+        size = local_bytes(port) or 0
+        if free[buffer(port)] >= 0 or not subject.is_large(size):
+            continue
+        alike = (each for each in facts.outputs if each.shape == port.shape and free[buffer(each)] > 0)
+        message = f"the donation of `{port.path}` is lost ({format_bytes(size)} on each device)"
+        if after := successors.get(port.id) or next(alike, None):
+            advice = (
+                "return it in the dtype"
+                if after.spec == port.spec
+                else "use `out_shardings` to return it in the layout"
+            )
+            draft = about_output(subject, after, message, f"{advice} that it came in, or pass it in as it leaves", size)
+            draft.label, draft.notes = f"it leaves as {value_text(after)}", [f"it comes in as {value_text(port)}"]
+            draft.weights, draft.values = [port.path], (port.id, after.id)
+            yield draft
+        else:
+            advice = "no output has its size, so there is no need to donate it"
+            yield Draft(facts.source, message, advice, bytes=size, severity="info", weights=[port.path], cause=CODE)

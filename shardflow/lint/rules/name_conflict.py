@@ -1,0 +1,51 @@
+"""An op lines up two dimensions that have different names.
+
+Their sizes are equal, so JAX accepts it, and the result is most likely wrong: an array is transposed, or a weight is
+used the wrong way round. Between a framework's logical axes it is only a warning.
+
+## Example
+
+```python
+def fn(scores, bias):
+    return scores + bias  # expect: SF101
+
+
+args = array((64, 64)), array((64, 64))
+options = {"names": [("query", "key"), ("key", "query")]}
+```
+
+## Instead
+
+```python
+def fn(scores, bias):
+    return scores + bias.T
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.lint.draft import Draft, Subject
+from shardflow.model.names import annotation_text
+from shardflow.model.values import Related
+
+CODE, SEVERITY = "SF101", "error"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    for conflict in subject.facts.conflicts:
+        equation, (first, second) = subject.facts.equations[conflict.equation], conflict.names
+        origins = [subject.facts.annotations[index] for index in conflict.annotations]
+        labels = [
+            f"`{name}` is from {annotation_text(each)}" for name, each in zip(conflict.names, origins, strict=True)
+        ]
+        yield Draft(
+            conflict.source,
+            f"`{equation.primitive}` lines up `{first}` with `{second}`",
+            "transpose one operand, or if they are the same dimension here, say so with `shardflow.name_dims`",
+            "these have equal sizes and different names",
+            equation,
+            severity="error" if all(each.by in ("names", "name_dims") for each in origins) else "warning",
+            related=[
+                Related(each.source.file, each.source.line, text) for each, text in zip(origins, labels, strict=True)
+            ],
+        )

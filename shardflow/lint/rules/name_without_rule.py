@@ -1,0 +1,97 @@
+"""A logical axis has no rule, so its dimension is not sharded.
+
+Frameworks take a name without a rule to mean "replicated", and say nothing. When the name is close to one that has a
+rule, it is probably misspelt. A framework's other names without a rule are only reported as info.
+
+## Example
+
+```python
+def fn(x):
+    return jnp.tanh(x)  # expect: SF102
+
+
+args = (jax.ShapeDtypeStruct((64, 64), "float32"),)
+options = {"names": [("bacth", "embed")], "axis_rules": {"batch": "data"}}
+```
+
+## Instead
+
+```python
+def fn(x):
+    return jnp.tanh(x)
+
+
+options = {"names": [("batch", "embed")], "axis_rules": {"batch": "data"}}
+```
+"""
+
+import difflib
+from collections.abc import Iterator
+
+from shardflow.lint.draft import Draft, Subject
+from shardflow.model.names import annotation_text
+from shardflow.model.values import Annotation
+
+CODE, SEVERITY = "SF102", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    facts = subject.facts
+    ruled = {rule.name for rule in facts.axis_rules}
+    sharding = {rule.name for rule in facts.axis_rules if any(facts.mesh.get(axis, 1) > 1 for axis in rule.axes)}
+    first_use: dict[str, Annotation] = {}
+    for annotation in (each for each in facts.annotations if each.value is not None):
+        for name in (part for whole in annotation.names if whole for part in whole.split("*")):
+            first_use.setdefault(name, annotation)
+    for name, annotation in first_use.items() if ruled else ():
+        others = sharding - {each for one in facts.annotations if name in one.names for each in one.names}
+        meant = None if name in ruled else _misspelling_of(name, others, unused=others - first_use.keys())
+        if name in ruled or not (meant or annotation.by in ("flax", "maxtext")):
+            continue
+        nearest = meant or next(iter(difflib.get_close_matches(name, sorted(ruled), n=1)), None)
+        equation = subject.flow.first_reader(annotation.value or 0) if annotation.equation is None else None
+        equation = equation if annotation.equation is None else facts.equations[annotation.equation]
+        yield Draft(
+            equation.source if equation else annotation.source,
+            f"the logical axis `{name}` has no rule, so it is not sharded",
+            (f"did you mean `{nearest}`? Otherwise add" if nearest else "add") + f" a rule such as `('{name}', None)`",
+            f"`{name}` is written on {annotation_text(annotation)}",
+            equation,
+            severity="warning" if meant else "info",
+            cause=name,
+            values=tuple(each.value for each in facts.annotations if name in each.names and each.value is not None),
+            collectives=tuple(
+                index
+                for move in subject.moves
+                if move.demand and name in move.demand.anchor.names
+                for index in move.indices
+            ),
+        )
+
+
+def _misspelling_of(name: str, candidates: set[str], unused: set[str]) -> str | None:
+    """`kv_length` is no misspelling of `length`. A rule that nothing uses needs to be less close."""
+
+    def likeness(other: str) -> float:
+        if sorted(name.lower()) == sorted(other.lower()):
+            return 1
+        ratio = difflib.SequenceMatcher(None, name.lower(), other.lower()).ratio()
+        if other in unused:
+            return ratio if ratio >= 0.7 or (min(len(name), len(other)) > 2 and _is_stem(name, other)) else 0
+        return ratio if ratio >= 0.8 and _one_slip_apart(name, other) else 0
+
+    best = max(sorted(candidates), key=likeness, default=None)
+    return best if best and likeness(best) else None
+
+
+def _is_stem(first: str, second: str) -> bool:
+    return first.startswith(second) or second.startswith(first)
+
+
+def _one_slip_apart(first: str, second: str) -> bool:
+    """In a long word. `q_heads` and `k_heads` differ on purpose."""
+    words = [(one, other) for one, other in zip(first.split("_"), second.split("_"), strict=False) if one != other]
+    if first.count("_") != second.count("_") or len(words) != 1 or min(map(len, words[0])) < 4:
+        return False
+    changes = [line[2] for line in difflib.ndiff(*words[0]) if line[0] in "+-"]
+    return len(changes) <= 2 and not any(map(str.isdigit, changes))

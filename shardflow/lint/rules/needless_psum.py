@@ -1,0 +1,107 @@
+"""A `psum` adds up copies of a value that is the same on every device.
+
+The result is the value times the size of the axis, which needs no communication. With `check_vma=False`, JAX adds such
+a sum to the backward pass for each mesh axis that the specs leave out.
+
+## Example
+
+```python
+def loss(x):
+    y = jax.shard_map(jnp.sin, in_specs=P("data"), out_specs=P("data"), check_vma=False)(x)  # expect: SF205
+    return jnp.sum(y * y)
+
+
+fn, args = jax.grad(loss), (array((4096, 2048), "data"),)
+```
+
+## Instead
+
+```python
+def loss(x):
+    y = jax.shard_map(jnp.sin, in_specs=P("data"), out_specs=P("data"))(x)
+    return jnp.sum(y * y)
+
+
+fn = jax.grad(loss)
+```
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from shardflow.causes.dataflow import CALLBACKS, Dataflow, closure, computes
+from shardflow.causes.phrases import op_text, quoted
+from shardflow.lint.draft import Draft, Subject, about
+from shardflow.model.mesh import axes_in, overlap
+from shardflow.model.sizes import format_bytes
+from shardflow.model.values import Link
+
+CODE, SEVERITY = "SF205", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    varying: dict[str, set[int]] = {}
+    for move in subject.moves:
+        equation = move.equation
+        if (
+            move.kind != "user"
+            or move.collectives[0].opcode != "all-reduce"
+            or not equation
+            or not subject.is_costly(move)
+        ):
+            continue
+        for axis in move.axes:
+            varying[axis] = varying[axis] if axis in varying else _varying(subject.flow, axis)
+        if same := tuple(axis for axis in move.axes if varying[axis].isdisjoint(equation.inputs)):
+            inserted = equation.phase == "backward"
+            yield about(
+                subject,
+                move,
+                f"{op_text(equation)} over {quoted(same)} combines copies of one value ({format_bytes(move.size)})",
+                "leave `check_vma` on, and JAX adds no such sum to the gradient"
+                if inserted
+                else f"drop {quoted(same)} from it; for a sum, multiply by `jax.lax.axis_size` instead",
+                "JAX adds it to the backward pass" if inserted else f"its operand does not vary over {quoted(same)}",
+            )
+
+
+def _varying(flow: Dataflow, axis: str) -> set[int]:
+    """The values that may differ between the devices of a manual axis."""
+    starts, evened = list[int](), set[int]()
+    also: dict[int, list[int]] = defaultdict(list)
+    for equation in flow.facts.equations:
+        over_axis = [each for each in flow.collectives_at.get(equation.id, ()) if overlap(each.axes, [axis], flow.mesh)]
+        written = {each.opcode for each in over_axis if not each.implicit}
+        results = [value.id for value in equation.outputs]
+        opaque = computes(equation) and (not equation.rule or equation.primitive in CALLBACKS)
+        if written and written <= {"all-reduce", "all-gather"}:
+            evened.update(results)
+        elif written or opaque or equation.primitive in ("axis_index", "get", "swap"):
+            starts += results
+        # What a branch or a loop gives depends on its predicate too.
+        tests = [link.source for link in equation.links if link.kind == "opaque"]
+        for test in equation.inputs[:1] if equation.primitive == "cond" else tests:
+            also[test] += (value.id for value in (*equation.outputs, *equation.arguments))
+        for link in (each for each in equation.links if each.kind == "enter"):
+            split = overlap((*axes_in(link.spec), *flow.values[link.source].unreduced), [axis], flow.mesh)
+            if split and (saved := _saved_by_shard_map(flow, link)) is not None:
+                also[saved].append(link.target)
+            elif split:
+                starts.append(link.target)
+
+    def onward(value: int) -> Iterator[int]:
+        yield from (each for each in flow.targets(value) if each not in evened and axis in flow.values[each].manual)
+        yield from also.get(value, ())
+
+    return set(closure(starts, onward))
+
+
+def _saved_by_shard_map(flow: Dataflow, entering: Link) -> int | None:
+    """The forward pass saves a value as one copy for each device, and the backward pass hands each its own again."""
+    for value in closure([entering.source], lambda each: (link.source for link, _ in flow.links_to.get(each, ())), 8):
+        links = [link for link, _ in flow.links_to.get(value, ())]
+        if len(links) != 1 or links[0].kind in ("enter", "opaque"):
+            return None
+        if links[0].kind == "leave":
+            return links[0].source if links[0].spec == entering.spec else None
+    return None

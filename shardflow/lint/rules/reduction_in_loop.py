@@ -1,0 +1,88 @@
+"""A loop all-reduces a value that it only adds up.
+
+Summing is linear, so each device could add up its own partial results, and the devices could combine them once, after
+the loop. This is the usual fault of gradient accumulation.
+
+## Example
+
+```python
+def fn(batches):
+    def trip(total, x):
+        return total + x.T @ x, None  # expect: SF302
+
+    return lax.scan(trip, jnp.zeros((1024, 1024)), batches)[0]
+
+
+args = (array((8, 256, 1024), None, "data"),)
+```
+
+## Instead
+
+```python
+@jax.shard_map(in_specs=P(None, "data"), out_specs=P())
+def fn(batches):
+    def trip(total, x):
+        return total + x.T @ x, None
+
+    start = lax.pcast(jnp.zeros((1024, 1024)), "data", to="varying")
+    return lax.psum(lax.scan(trip, start, batches)[0], "data")
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.causes.dataflow import CONSTRAINTS, Dataflow, closure
+from shardflow.causes.phrases import quoted
+from shardflow.lint.draft import Draft, Subject, about
+from shardflow.model.sizes import format_bytes
+from shardflow.model.values import Equation, Related
+
+CODE, SEVERITY = "SF302", "warning"
+
+_LINEAR = CONSTRAINTS | {"add", "add_any", "convert_element_type", "copy", "name", "name_dims", "neg", "pvary"}
+_LINEAR |= {"reshape", "squeeze", "sub", "transpose"}
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    flow = subject.flow
+    for move in subject.moves:
+        if move.kind not in ("sum", "user") or not (move.equation and move.value and subject.is_costly(move)):
+            continue
+        loop = flow.loop_around(move.equation)
+        if not loop or (loop.length or 2) < 2 or any(each.kind != "all-reduce" for each in move.collectives):
+            continue
+        if move.equation.primitive not in ("pmax", "pmin", "reduce_max") and _is_accumulated(flow, move.value.id, loop):
+            trips = f"each of {loop.length:,} trips" if loop.length else "every trip"
+            draft = about(
+                subject,
+                move,
+                f"an all-reduce over {quoted(move.axes)} runs on {trips} ({format_bytes(move.size)} each)",
+                "add up the partial sums, and move the `psum` after the loop"
+                if move.kind == "user"
+                else f"add up partial sums and reduce once afterwards: with `P(unreduced={set(move.axes)})` on "
+                "Explicit axes, or with the loop inside `jax.shard_map`",
+                "its result is only added up",
+            )
+            # The fault is in the body of the loop, however deep in the model the sum is made.
+            own = subject.facts.stacks[move.equation.stack][: -len(subject.facts.stacks[loop.stack]) or None]
+            draft.source, draft.cause = own[-1].source if own and loop.phase == "forward" else draft.source, loop.source
+            draft.related.append(Related(loop.source.file, loop.source.line, "the loop"))
+            yield draft
+
+
+def _is_accumulated(flow: Dataflow, start: int, loop: Equation) -> bool:
+    """Whether the value reaches a carry by linear steps alone, and that carry is used for nothing else either."""
+    finals = {value.id for value in loop.outputs}
+    reached = list(
+        closure([start], lambda value: (each for each in flow.targets(value) if each not in finals), limit=60)
+    )
+    links = [link for value in reached for link, owner in flow.links_from.get(value, ()) if owner.id == loop.id]
+    if len(reached) == 60 or any(link.kind == "stack" and link.target in flow.live for link in links):
+        return False
+
+    def is_linear(reader: Equation, value: int) -> bool:
+        scales = reader.primitive == "mul" or (reader.primitive == "div" and reader.inputs[0] == value)
+        return reader.primitive in _LINEAR or (scales and sum(bool(flow.values[i].shape) for i in reader.inputs) == 1)
+
+    linear = all(is_linear(reader, value) for value in reached for reader in flow.live_readers(value))
+    return linear and any(link.kind == "carry" and flow.live_readers(link.target) for link in links)

@@ -1,0 +1,49 @@
+"""A large intermediate value is made in full on every device.
+
+It is much larger than its operands, and than anything that is sharded. Every device repeats the work, and needs the
+memory.
+
+## Example
+
+```python
+def fn(points):
+    return jnp.sort(points @ points.T, axis=1)[:, -2]  # expect: SF603
+
+
+args = (array((16384, 64)),)
+```
+
+## Instead
+
+```python
+def fn(points):
+    return jnp.sort(lax.with_sharding_constraint(points @ points.T, P("data")), axis=1)[:, -2]
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.lint.draft import Draft, Subject
+from shardflow.lint.replicas import born_replicated, is_stored
+from shardflow.model.sizes import format_bytes, local_bytes
+
+CODE, SEVERITY = "SF603", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    replicas = [each for each in born_replicated(subject, 64) if is_stored(subject, each)]
+    values = (subject.flow.values[each] for each in subject.flow.live) if replicas else ()
+    largest = max((local_bytes(value) or 0 for value in values if any(value.spec or ())), default=0)
+    for maker, value, size, copies, anchor in replicas:
+        if size < 2 * largest or any(each.id in subject.flow.outputs for each in copies):
+            continue
+        asked = anchor.equation if anchor else None
+        yield Draft(
+            (asked or maker).source,
+            f"{subject.name(value)} is replicated ({format_bytes(size)} on each device)",
+            "name a mesh axis in this annotation" if asked else "constrain it to a sharded layout, or shard an operand",
+            "this replicates it" if asked else "every device computes all of this",
+            asked or maker,
+            bytes=size,
+            values=(value.id,),
+        )

@@ -1,0 +1,55 @@
+"""A large output is made in full on every device.
+
+Zeros, random numbers and other arrays that are made from nothing have no sharded operand to follow, so the compiler
+replicates them. This is how an optimizer's state ends up replicated beside sharded parameters.
+
+## Example
+
+```python
+def fn(w):
+    return w, jnp.zeros_like(w)  # expect: SF602
+
+
+args = (array((4096, 4096), "data"),)
+```
+
+## Instead
+
+```python
+def fn(w):
+    return w, jnp.zeros_like(w)
+
+
+options = {"out_shardings": P("data")}
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.lint.draft import Draft, Subject
+from shardflow.lint.replicas import born_replicated
+from shardflow.model.mesh import format_spec
+from shardflow.model.sizes import format_bytes, local_bytes
+
+CODE, SEVERITY = "SF602", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    sharded = {port.shape: port for port in subject.facts.inputs if any(port.spec or ())}
+    for replica in born_replicated(subject, 8):
+        ports = [port for each in replica.copies for port in subject.flow.outputs.get(each.id, ())]
+        for port in (each for each in ports if not any(each.spec or ()) and replica.anchor is None):
+            like, size = sharded.get(port.shape), local_bytes(port) or 0
+            if like or subject.is_large(size, 64):
+                yield Draft(
+                    replica.maker.source,
+                    f"the output `{port.path}` is replicated ({format_bytes(size)} on each device)",
+                    f"give it {format_spec(like.spec)} in `out_shardings`, like `{like.path}`"
+                    if like
+                    else "shard it with `out_shardings`, or write `P()` there if every device needs all of it",
+                    "nothing ties this to a sharded value",
+                    replica.maker,
+                    bytes=size,
+                    weights=[port.path],
+                    values=(replica.value.id,),
+                )

@@ -1,0 +1,116 @@
+"""A large argument is replicated, in a program that shards others like it.
+
+Replicated weights are normal in plain data parallelism, and are not reported there. This reports a weight that was left
+out of FSDP or that outweighs all the sharded ones, and an argument of which each device only ever uses a slice.
+
+## Example
+
+```python
+def fn(x, up, down):
+    hidden = lax.with_sharding_constraint(x @ up, P("data"))
+    return hidden @ down  # expect: SF601
+
+
+args = array((65536, 4096), "data"), array((4096, 4096), "data"), array((4096, 4096))
+```
+
+## Instead
+
+```python
+def fn(x, up, down):
+    hidden = lax.with_sharding_constraint(x @ up, P("data"))
+    return lax.with_sharding_constraint(hidden @ down, P("data"))
+
+
+args = array((65536, 4096), "data"), array((4096, 4096), "data"), array((4096, 4096), "data")
+```
+"""
+
+import re
+from collections.abc import Iterator
+
+from shardflow.causes.phrases import quoted
+from shardflow.lint.draft import Draft, Subject
+from shardflow.model.mesh import Axes, axes_in, format_spec, in_mesh_order, size_of, without
+from shardflow.model.sizes import format_bytes, local_bytes
+from shardflow.model.values import Equation, Port
+
+CODE, SEVERITY = "SF601", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    facts, roles, mesh = subject.facts, subject.roles, subject.mesh
+    large = [port for port in facts.inputs if subject.is_large(local_bytes(port), 32) and port.memory_kind == "device"]
+    if not large:
+        return
+    weights = {port.id: port for port in facts.inputs if roles.is_weight(port) and roles.products_with(port)}
+    gathers = [move for move in subject.moves if move.kind == "weight" and move.equation]
+    for_fsdp = {axis for move in gathers for axis in move.axes}
+    on_weights = {axis for port in weights.values() for axis in axes_in(port.spec)}
+    idle = {axis for axis, size in mesh.items() if size > 1} - subject.axes_in_use
+    sharded = sum(local_bytes(port) or 0 for port in weights.values() if any(port.spec or ()))
+    slices = {
+        (move.reshard.value, move.reshard.equation): move.axes
+        for move in subject.moves
+        if move.reshard and not move.collectives
+    }
+    for port in large:
+        size, own = local_bytes(port) or 0, axes_in(port.spec)
+        if port.id in weights and (axes := without(for_fsdp, own, mesh)):
+            reason = "other weights are sharded over it, and gathered for use"
+        elif axes := _always_sliced(subject, port, slices):
+            reason = "each device uses only its slice of it"
+        elif (
+            port.id in weights
+            and not own
+            and size > 2 * sharded
+            and subject.is_large(size, 128)
+            and (on_weights or idle)
+        ):
+            axes, reason = tuple(on_weights or idle), "it outweighs all the sharded weights"
+        else:
+            continue
+        yield _finding(subject, port, in_mesh_order(axes, mesh), reason)
+
+
+def _always_sliced(subject: Subject, port: Port, slices: dict[tuple[int, int | None], Axes]) -> Axes:
+    flow = subject.flow
+    users = [*flow.live_readers(port.id), *(owner for _, owner in flow.links_from.get(port.id, ()))]
+    found = [slices.get((port.id, user.id), ()) for user in users]
+    return tuple(set(found[0]).intersection(*found)) if found and port.id not in flow.outputs else ()
+
+
+def _finding(subject: Subject, port: Port, axes: Axes, reason: str) -> Draft:
+    size, shards = local_bytes(port) or 0, size_of(axes, subject.mesh)
+    uses: list[Equation] = [reader for reader, _ in subject.roles.products_with(port)]
+    use = min(uses, key=lambda each: each.id, default=None)
+    use = use or subject.flow.first_reader(port.id)
+    name = _unmapped_name(subject, port)
+    free = [dim for dim, length in enumerate(port.local_shape or ()) if length % shards == 0]
+    dim = max(free, key=lambda dim: (not (port.spec or ())[dim], port.shape[dim]), default=None)
+    mended = tuple((*old, *axes) if index == dim else old for index, old in enumerate(port.spec or ()))
+    held = f"`{port.path}` is replicated over {quoted(axes)} ({format_bytes(size)} on each device)"
+    return Draft(
+        use.source if use else subject.facts.source,
+        f"the logical axis `{name}` is on no mesh axis, so {held}" if name else held,
+        f"give `{name}` a rule with {quoted(axes)} in it"
+        if name
+        else f"pass it as {format_spec(mended)}"
+        if dim is not None
+        else f"pad a dimension to a multiple of {shards}, and split it over {quoted(axes)}",
+        f"uses `{port.path}`",
+        use,
+        bytes=size - size // shards,
+        cause=name or re.sub(r"\d+", "", port.path),
+        notes=[reason],
+        weights=[port.path],
+        values=(port.id,),
+    )
+
+
+def _unmapped_name(subject: Subject, port: Port) -> str | None:
+    """A logical axis of the argument whose rule is empty, or else that has none."""
+    note, rules = subject.flow.annotations.get(port.id), subject.facts.axis_rules
+    mapped, ruled = {rule.name for rule in rules if rule.axes}, {rule.name for rule in rules}
+    names = [name for name in (note.names if note and rules else ()) if name and name not in mapped]
+    return max(names, key=lambda name: name in ruled, default=None)

@@ -1,0 +1,87 @@
+"""An op works along a dimension that is sharded.
+
+A sort, a `top_k`, a cumulative sum, an FFT, a slice or a scan needs the elements of that dimension together, so the
+compiler gathers or shuffles the array first. Passing a thin halo to a neighbour is not reported.
+
+## Example
+
+```python
+def fn(logits):
+    return lax.top_k(logits, 32)  # expect: SF201
+
+
+args = (array((128, 131072), None, "data"),)
+```
+
+## Instead
+
+```python
+def fn(logits):
+    spec = P(None, "data")
+    shortlist = jax.shard_map(lambda block: lax.top_k(block, 32)[0], in_specs=spec, out_specs=spec)
+    return lax.top_k(shortlist(logits), 32)
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.causes.dataflow import CALLBACKS, closure, rule_at
+from shardflow.causes.moves import Move
+from shardflow.causes.phrases import dim_text, op_text, quoted
+from shardflow.lint.draft import Draft, Subject, about
+from shardflow.model.sizes import format_bytes
+
+CODE, SEVERITY = "SF201", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    sorts: dict[int, Draft] = {}
+    for move in subject.moves:
+        if move.kind != "whole" or move.avoidable or not subject.is_costly(move) or move.is_halo:
+            continue
+        assert move.equation is not None and move.value is not None and move.dim is not None
+        if move.equation.primitive in CALLBACKS:
+            continue
+        verb = "gathers all of" if move.gathers else "shuffles"
+        message = f"{op_text(move.equation)} {verb} {subject.name(move.value)} over {quoted(move.axes)}"
+        label = f"needs the whole of {dim_text(move.value, move.dim)}"
+        draft = about(subject, move, f"{message} ({format_bytes(move.size)} on each device)", _help(move), label)
+        sorts.update(dict.fromkeys((each.id for each in move.equation.outputs), draft))
+        yield draft
+    yield from _permutations(subject, sorts)
+
+
+def _permutations(subject: Subject, sorts: dict[int, Draft]) -> Iterator[Draft]:
+    """Looking up a few rows of a sharded table is normal. Looking up all of them builds the table on every device."""
+    for move in subject.moves:
+        lookup = move.equation
+        if move.kind != "sum" or not lookup or lookup.primitive != "gather" or not move.supply or not move.value:
+            continue
+        table = subject.flow.values[lookup.inputs[0]]
+        if table.shape == move.value.shape and subject.is_costly(move) and not move.weight and rule_at(lookup):
+            draft = about(
+                subject,
+                move,
+                f"reordering {subject.name(table)} builds all of it on each device ({format_bytes(move.size)})",
+                "reorder within each shard in `jax.shard_map`, or shard another dimension",
+                f"moves rows across {quoted(move.axes)}",
+            )
+            before = closure(lookup.inputs[1:], subject.flow.sources, limit=50)
+            if order := next((sorts[each] for each in before if each in sorts), None):
+                draft.cause, draft.bytes = order.source, min(draft.bytes, order.bytes)  # the sort stays the culprit
+            yield draft
+
+
+def _help(move: Move) -> str:
+    assert move.equation is not None and move.value is not None and move.dim is not None
+    primitive, dim, axes = move.equation.primitive, dim_text(move.value, move.dim), quoted(move.axes)
+    if primitive in ("top_k", "approx_top_k"):
+        k = min(move.equation.outputs[0].shape[move.dim], move.value.shape[move.dim])
+        return f"take the top {k} of each shard in `jax.shard_map`, then the top {k} of those"
+    if primitive == "scan":
+        return f"leave the scanned dimension whole, and split another over {axes}: a trip then fetches only its slice"
+    if primitive.startswith("cum"):
+        return f"accumulate each shard in `jax.shard_map` and add the earlier shards' totals, or leave {dim} whole"
+    if len(move.value.shape) == 1:
+        return "work within each shard in `jax.shard_map`, and exchange only what has to cross"
+    return f"split another dimension over {axes} and leave {dim} whole, or work within each shard in `jax.shard_map`"

@@ -1,0 +1,42 @@
+"""A suppression suppresses nothing.
+
+It would hide a later fault on the same line. A comment is stale if no target that is checked needs it. An entry of
+`suppress` is judged only when all the configured targets are checked.
+
+## Example
+
+```python
+def fn(x):
+    return jnp.tanh(x)  # shardflow: ignore[SF201]  # expect: SF902
+
+
+args = (array((64, 64), "data", "model"),)
+```
+
+## Instead
+
+```python
+def fn(x):
+    return jnp.tanh(x)
+```
+"""
+
+from collections.abc import Iterable
+
+from shardflow.config import Suppression
+from shardflow.lint.draft import Draft, Subject
+from shardflow.model.values import Ignore
+
+CODE, SEVERITY = "SF902", "info"
+
+
+def check(subject: Subject) -> Iterable[Draft]:
+    """Staleness is known only after every other rule, and every target: see `describe`."""
+    return ()
+
+
+def describe(unused: Ignore | Suppression) -> tuple[str, str]:
+    """The message and the help."""
+    if isinstance(unused, Ignore):
+        return f"this comment suppresses no {' or '.join(unused.rules) or 'finding'}", "remove it"
+    return f'the suppression "{unused.reason}" matches no finding', "remove it from `suppress`"

@@ -1,0 +1,55 @@
+"""State leaves a step in another layout than it came in.
+
+The next call gets different shardings, so it compiles again or reshards its arguments, and may do other communication
+than the first. A small array is only info.
+
+## Example
+
+```python
+def fn(params, update):
+    return {"w": params["w"] - update}  # expect: SF502
+
+
+args = {"w": array((2048, 2048))}, array((2048, 2048), "model")
+```
+
+## Instead
+
+```python
+def fn(params, update):
+    return {"w": params["w"] - update}
+
+
+args = {"w": array((2048, 2048), "model")}, array((2048, 2048), "model")
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.causes.phrases import split_text
+from shardflow.causes.provenance import supply
+from shardflow.lint.draft import Draft, Subject, about_output
+from shardflow.model.mesh import format_spec
+from shardflow.model.sizes import bytes_of
+
+CODE, SEVERITY = "SF502", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    for before, after in subject.roles.state:
+        if before.spec == after.spec or None in (before.spec, after.spec) or before.origin != "explicit":
+            continue
+        size, old, new = bytes_of(before.shape, before.dtype), format_spec(before.spec), format_spec(after.spec)
+        draft = about_output(
+            subject,
+            after,
+            f"`{before.path}` comes in as {old} and leaves as {new}",
+            f"pass it in as {new}, or return it as {old} with `out_shardings`",
+            size,
+        )
+        draft.label, draft.severity = "the next call sees another sharding", None if subject.is_large(size) else "info"
+        draft.weights, draft.values = [before.path], (before.id, after.id)
+        gained = ((dim, axes) for dim, axes in enumerate(after.spec or ()) if axes and axes != (before.spec or ())[dim])
+        if trail := next(filter(None, (supply(subject.flow, (after.id, dim), axes) for dim, axes in gained)), None):
+            draft.notes, draft.related = [split_text(subject.flow, trail)], [trail.anchor.related]
+        yield draft

@@ -1,0 +1,73 @@
+"""The condition of a `while_loop` makes independent devices wait for each other.
+
+The body needs no communication over an axis, but the condition is reduced over it on every trip. Few bytes move, yet
+every device runs as many trips as the slowest, in lockstep. `vmap` of a `while_loop` over a sharded batch does this.
+
+## Example
+
+```python
+def solve(y):
+    return lax.while_loop(lambda y: jnp.abs(y).max() > 1e-3, lambda y: 0.5 * y, y)  # expect: SF303
+
+
+fn, args = jax.vmap(solve), (array((1024, 256), "data"),)
+```
+
+## Instead
+
+```python
+def solve(y):
+    return lax.while_loop(lambda y: jnp.abs(y).max() > 1e-3, lambda y: 0.5 * y, y)
+
+
+fn = jax.shard_map(jax.vmap(solve), in_specs=P("data"), out_specs=P("data"))
+```
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from shardflow.causes.dataflow import Dataflow, closure
+from shardflow.causes.moves import Move
+from shardflow.causes.phrases import quoted
+from shardflow.lint.draft import Draft, Subject, about
+from shardflow.model.facts import ancestors
+from shardflow.model.mesh import overlap
+from shardflow.model.values import Equation
+
+CODE, SEVERITY = "SF303", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    inside: dict[int, list[Move]] = defaultdict(list)
+    for move in subject.moves:
+        if move.equation and move.collectives and move.collectives[0].count is None:
+            for loop in (move.equation, *ancestors(subject.facts, move.equation)):
+                inside[loop.id] += [move] if loop.primitive == "while" else []
+    for loop_id, moves in inside.items():
+        loop = subject.facts.equations[loop_id]
+        tests = [move for move in moves if move.kind == "sum" and _only_decides(subject.flow, move, loop)]
+        needed = [axis for move in moves if move not in tests for axis in move.axes]
+        if tests := [move for move in tests if not overlap(move.axes, needed, subject.mesh)]:
+            axes = quoted(tests[0].axes)
+            draft = about(
+                subject,
+                tests[0],
+                f"the loop's condition is reduced over {axes} on every trip, though its body needs no communication",
+                f"run the loop inside `jax.shard_map` over {axes}, so that each device stops when it is done",
+                "all devices run in lockstep",
+                also=tests[1:],
+            )
+            draft.source, draft.equation = loop.source, loop
+            yield draft
+
+
+def _only_decides(flow: Dataflow, move: Move, loop: Equation) -> bool:
+    if move.equation is loop or move.value is None:  # JAX reduces a batched condition in the loop's own code
+        return True
+    finals, predicates = (
+        {value.id for value in loop.outputs},
+        {link.source for link in loop.links if link.kind == "opaque"},
+    )
+    reached = set(closure([move.value.id], lambda value: (each for each in flow.targets(value) if each not in finals)))
+    return not predicates.isdisjoint(reached) and all(not flow.values[each].shape for each in reached)

@@ -1,0 +1,96 @@
+"""A value is moved to another layout and back, and nothing in between needs that.
+
+Only elementwise work is done in the other layout, and it would be as fast in the first.
+
+## Example
+
+```python
+def fn(x):
+    x = lax.with_sharding_constraint(x, P(None, "data"))  # expect: SF403
+    return lax.with_sharding_constraint(jnp.tanh(x), P("data"))
+
+
+args = (array((4096, 4096), "data"),)
+```
+
+## Instead
+
+```python
+def fn(x):
+    return lax.with_sharding_constraint(jnp.tanh(x), P("data"))
+```
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from shardflow.causes.dataflow import Dataflow, closure, keeps_elements
+from shardflow.causes.moves import Move
+from shardflow.lint.draft import Draft, Subject, about, blame_the_annotation
+from shardflow.model.mesh import axes_in, format_spec
+from shardflow.model.sizes import format_bytes
+from shardflow.model.values import Related
+
+CODE, SEVERITY = "SF403", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    flow, moves = subject.flow, [move for move in subject.moves if move.reshard and subject.is_costly(move)]
+    of_value: dict[int, list[Move]] = defaultdict(list)
+    for move in moves:
+        of_value[move.reshard.value if move.reshard else -1].append(move)
+    done: set[Move] = set()
+    for there in moves:
+        first = there.reshard
+        if not (first and there.value and there.equation and there.demand and first.before) or there in done:
+            continue
+        between, is_needed = _elementwise_after(flow, there, of_value)
+        ways_back = [
+            move
+            for value in between
+            for move in of_value.get(value, ())
+            if move is not there and move.reshard and move.reshard.after == first.before
+            if move.reshard.before == first.after
+        ]
+        asked_here = there.demand.anchor.value.id in between and there.equation.phase != "backward"
+        if ways_back and asked_here and not is_needed and set(axes_in(first.before)) == set(axes_in(first.after)):
+            back = ways_back[0]
+            done.update(ways_back)
+            draft = about(
+                subject,
+                there,
+                f"{subject.name(there.value)} is moved from {format_spec(first.before)} to {format_spec(first.after)} "
+                f"and back ({format_bytes(there.traffic + back.traffic)} sent by each device)",
+                f"remove this annotation, or make it {format_spec(first.before)}",
+                "nothing needs this layout",
+                also=ways_back,
+            )
+            if where := back.demand.anchor.source if back.demand else back.equation and back.equation.source:
+                draft.related.append(Related(where.file, where.line, "it is moved back for this"))
+            yield blame_the_annotation(draft, there)
+
+
+def _elementwise_after(flow: Dataflow, move: Move, moves_of: dict[int, list[Move]]) -> tuple[list[int], bool]:
+    """The values that follow in the new layout, and whether anything uses them in it that could not in any other."""
+    assert move.reshard is not None and move.equation is not None
+    equation, after, start = move.equation, move.reshard.after, [move.reshard.value]
+    if move.reshard.where == "operand":
+        start = [value.id for value in equation.outputs] if keeps_elements(equation) else []
+    elif move.reshard.where != "result":
+        start = [link.target for link in equation.links if link.source == start[0] and link.kind in ("same", "carry")]
+    needs = []
+
+    def onward(value: int) -> Iterator[int]:
+        moved_for = {each.equation.id for each in moves_of.get(value, ()) if each.equation and each is not move}
+        for reader in flow.live_readers(value):
+            if reader.id not in moved_for and keeps_elements(reader):
+                yield from (each.id for each in reader.outputs)
+            elif reader.id not in moved_for and reader.phase == equation.phase:
+                needs.append(reader)
+        for link, owner in flow.links_from.get(value, ()):
+            if owner.id not in moved_for and link.kind == "enter":
+                needs.append(owner)
+            elif link.kind in ("same", "carry") and flow.values[link.target].spec == after:
+                yield link.target
+
+    return list(closure(start, onward, limit=100)), bool(needs)

@@ -1,0 +1,51 @@
+"""An op gathers a dimension that it could have left sharded.
+
+Each device could work on its own part, but XLA has no partitioner for this op or this form of it. So every device
+gathers the whole array, does all the work and keeps one slice. Which ops these are depends on the version of JAX.
+
+## Example
+
+```python
+def fn(seed):
+    with jax.threefry_partitionable(False):
+        noise = jax.random.normal(jax.random.key(seed), (8192, 2048))  # expect: SF202
+    return lax.with_sharding_constraint(noise, P("data"))
+
+
+args = (array((), dtype="uint32"),)
+```
+
+## Instead
+
+```python
+def fn(seed):
+    noise = jax.random.normal(jax.random.key(seed), (8192, 2048))
+    return lax.with_sharding_constraint(noise, P("data"))
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.causes.phrases import dim_text, op_text, quoted
+from shardflow.lint.draft import Draft, Subject, about
+from shardflow.model.mesh import format_spec
+from shardflow.model.sizes import format_bytes
+
+CODE, SEVERITY = "SF202", "warning"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    for move in subject.moves:
+        if not (move.avoidable and subject.is_costly(move) and move.equation and move.value) or move.dim is None:
+            continue
+        op, size = op_text(move.equation), format_bytes(move.size)
+        if move.reshard and move.reshard.where == "result":
+            message = f"{op} is not drawn shard by shard: devices exchange up to {size} of random bits"
+            advice = "turn `jax_threefry_partitionable` on, or draw in `jax.shard_map` with a key for each shard"
+        else:
+            message = f"{op} gathers {subject.name(move.value)} over {quoted(move.axes)} ({size} on each device)"
+            spec = format_spec(move.value.spec)
+            advice = (
+                f"call it inside `jax.shard_map(..., in_specs={spec}, out_specs=...)`, so each device does its part"
+            )
+        yield about(subject, move, message, advice, f"could leave {dim_text(move.value, move.dim)} sharded")

@@ -1,0 +1,43 @@
+"""A mesh axis shards nothing.
+
+No value is split over it, so its devices all do the same work.
+
+## Example
+
+```python
+def fn(x):  # expect: SF605
+    return jnp.tanh(x)
+
+
+args = (array((64, 64), "data"),)
+```
+
+## Instead
+
+```python
+def fn(x):
+    return jnp.tanh(x)
+
+
+args = (array((64, 64), ("data", "model")),)
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.lint.draft import Draft, Subject
+
+CODE, SEVERITY = "SF605", "info"
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    if any(value.spec is None for value in subject.facts.values.values()):
+        return
+    for axis, size in subject.mesh.items():
+        if size > 1 and axis not in subject.axes_in_use:
+            yield Draft(
+                subject.facts.source,
+                f"the mesh axis `{axis}` shards nothing, so its {size:,} devices repeat each other's work",
+                f"add `{axis}` to the batch dimension's spec, or give its devices to another axis",
+                cause=axis,
+            )

@@ -1,0 +1,42 @@
+"""Assertions about a report, for pytest or any other runner."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from shardflow.errors import ShardflowError, did_you_mean
+from shardflow.lint.formats import Item, full
+from shardflow.lint.review import failing
+from shardflow.model.values import COLLECTIVE_KINDS
+from shardflow.model.words import collective_text, counted
+from shardflow.render.text import plain
+from shardflow.report import Report
+
+__all__ = ["assert_collectives", "assert_no_findings"]
+
+
+def assert_collectives(report: Report, **expected: int) -> None:
+    """Assert the number of instructions of each kind, such as `all_gather=2`. A kind that is left out must be 0."""
+    __tracebackhide__ = True
+    found = Counter(collective.kind.replace("-", "_") for collective in report.collectives)
+    kinds = {kind.replace("-", "_") for kind in COLLECTIVE_KINDS} | found.keys()
+    for kind in expected.keys() - kinds:
+        raise ShardflowError(f"`{kind}` is not a kind of collective.{did_you_mean(kind, kinds)}")
+    lines = []
+    for kind in sorted(kind for kind in kinds if found[kind] != expected.get(kind, 0)):
+        lines.append(f"{kind}: expected {expected.get(kind, 0)}, found {found[kind]}")
+        lines += [
+            f"  {each.source}: {collective_text(each)}" + (f", because {each.cause.text}" if each.cause else "")
+            for each in report.collectives
+            if each.kind.replace("-", "_") == kind
+        ][:10]
+    if lines:
+        raise AssertionError("\n".join([f"`{report.name}` has other collectives than expected.", *lines]))
+
+
+def assert_no_findings(report: Report) -> None:
+    """Assert that there is no error and no warning."""
+    __tracebackhide__ = True
+    if findings := failing(report.findings, "warning"):
+        shown = plain(full.lines([Item(finding) for finding in findings]))
+        raise AssertionError(f"`{report.name}` has {counted(len(findings), 'finding')}.\n\n{shown}")
