@@ -48,6 +48,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("shardflow.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardflow' has no attribute {name!r}")
     return getattr(importlib.import_module(f"shardflow.{_HOMES[name]}"), name)

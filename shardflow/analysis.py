@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from shardflow import progress
-from shardflow.arrays.named_array import NamedArray
+from shardflow.capture.leaves import is_box
 from shardflow.capture.purify import restored
 from shardflow.capture.tracing import capture, outline_only
 from shardflow.compiler.process import start_compiler
@@ -89,5 +89,5 @@ def eval_names(
     outline, traced = outline_only(Program(fn, *args, names=names, kwargs=kwargs))
     found = iter(output_names(outline))
     info = traced.program.traced.out_info
-    tree = jax.tree.map(lambda _: next(found), info, is_leaf=lambda node: isinstance(node, NamedArray))
+    tree = jax.tree.map(lambda _: next(found), info, is_leaf=is_box)
     return restored(tree[0]) if traced.call.purified else tree

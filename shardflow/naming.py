@@ -57,13 +57,14 @@ def output_names(outline: Outline) -> list[Names]:
 
 def _ties(outline: Outline) -> Iterator[Tie]:
     """In the order of the dataflow: the links into a body, the body, and then the links out of it."""
+    constraints = {each.equation for each in outline.annotations if each.resolved is not None}
     around: list[tuple[Step, list[Tie]]] = []
     for step in outline.steps:
         while around and around[-1][0].id != step.parent:
             yield from around.pop()[1]
         if step.rule:
             inputs, outputs = ([var.id for var in side] for side in (step.inputs, step.outputs))
-            yield Tie(step.rule, inputs, outputs, step.id, step.aligns)
+            yield Tie(step.rule, inputs, outputs, step.id, step.aligns, joins=step.id in constraints)
         arguments = {var.id for var in step.arguments}
         entering = [link for link in step.links if link.target in arguments and link.kind != "carry"]
         leaving = [link for link in step.links if link.target not in arguments or link.kind == "carry"]

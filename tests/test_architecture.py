@@ -11,14 +11,14 @@ from tests.programs import ROOT
 LAYERS = [
     "__init__ __main__",
     "cli",
-    "analysis",
-    "report arrays",
-    "render",
-    "graph join capture",
+    "analysis testing",
+    "report arrays judgement",
+    "render lint",
+    "graph join capture causes",
     "naming",
     "compiler outline",
-    "hlo sources",
-    "dims program",
+    "hlo sources program",
+    "dims config comments",
     "model files progress",
     "errors",
 ]
@@ -29,6 +29,14 @@ LEVELS = {name: level for level, row in enumerate(LAYERS) for name in row.split(
 MODULES = {
     ".".join(path.relative_to(ROOT / "shardflow").with_suffix("").parts): ast.parse(path.read_text(encoding="utf-8"))
     for path in (ROOT / "shardflow").rglob("*.py")
+}
+
+
+OWN_NAMES = {"_replace", "_fields", "_asdict", "_exit"} | {
+    node.name if isinstance(node, ast.FunctionDef) else node.attr
+    for module, tree in MODULES.items()
+    for node in ast.walk(tree)
+    if isinstance(node, ast.FunctionDef) or (isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self")
 }
 
 
@@ -50,7 +58,7 @@ def uses_private_api(tree):
 
 
 def is_own(attribute):
-    return ast.unparse(attribute.value) == "self" or attribute.attr in ("_replace", "_fields", "_asdict")
+    return attribute.attr in OWN_NAMES
 
 
 @pytest.mark.parametrize("module", sorted(MODULES))

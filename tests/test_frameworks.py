@@ -6,6 +6,7 @@ from pathlib import Path
 
 import equinox as eqx
 import flax.linen as nn
+import haliax as hax
 import jax
 import jax.numpy as jnp
 import pytest
@@ -156,3 +157,21 @@ def test_static_leaves(wrap):
         ("batch", None),
         "eval",
     )
+
+
+def test_a_transposed_logical_constraint_conflicts():
+    report = shardflow.analyze(lambda x: logical(logical(x).T), array((8, 8)), axis_rules={"batch": "data"})
+    assert [set(each.names) for each in report.conflicts] == [{"batch", "embed"}]
+
+
+def test_logical_names_with_a_short_spec_and_a_sharded_vmap():
+    def fn(x):
+        return jax.vmap(lambda x: nn.with_logical_constraint(x, ("mlp",)), spmd_axis_name="data")(x)
+
+    report = shardflow.analyze(fn, array((8, 8, 8)), axis_rules={"mlp": "model"})
+    assert report.outputs[0].names == (None, "mlp", None)
+
+
+def test_a_haliax_output_has_its_own_names():
+    x = hax.ones((hax.Axis("batch", 8), hax.Axis("mlp", 8)))
+    assert shardflow.eval_names(lambda x: (x * 2).rename({"mlp": "embed"}), x) == ("batch", "embed")

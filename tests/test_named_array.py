@@ -37,6 +37,16 @@ def updated(index, value):
         (lambda: x[{"time": 0}], ("batch", "embed"), X[:, 0]),
         (lambda: x[{"embed": slice(1, 3), "batch": -1}], ("time", "embed"), X[-1, :, 1:3]),
         (lambda: x[{"time": NamedArray(np.array([2, 0]), ("picked",))}], ("batch", "picked", "embed"), X[:, [2, 0]]),
+        (lambda: x[{"batch": np.array([False, True])}], (None, "time", "embed"), X[1:]),
+        (lambda: named(jnp.split)(x, np.array([1]), axis="time")[0], BTE, X[:, :1]),
+        (lambda: named(lambda x: x @ w)(x), ("batch", "time", "mlp"), X @ W),
+        (lambda: x.transpose(("time", "batch", "embed")), ("time", "batch", "embed"), X.transpose(1, 0, 2)),
+        (lambda: jax.tree.map(lambda a: a.sum(-1), x), (None, None), X.sum(-1)),
+        (
+            lambda: jax.jacrev(lambda w: w.sum("mlp").array)(w),
+            (None, "embed", "mlp"),
+            np.eye(4)[..., None] * np.ones(4),
+        ),
         (lambda: x[0, None], (None, "time", "embed"), X[0, None]),
         (lambda: x.at[{"time": 0}].set(7), BTE, updated(np.s_[:, 0], 7)),
         (lambda: x.at[{"time": 0}].add(x[{"time": 1}]), BTE, updated(np.s_[:, 0], X[:, 0] + X[:, 1])),
@@ -77,6 +87,7 @@ def test_shape_and_iteration():
     ("compute", "message"),
     [
         (lambda: w + w.T, "test_named_array.py:.*lines up `embed` .* with `mlp`"),
+        (lambda: named(lambda v: v + w.T)(w), "lines up `embed` .* with `mlp`"),
         (lambda: w @ w, "lines up `mlp` .* with `embed`"),
         (lambda: w.at[{"embed": 0}].set(w[{"mlp": 0}]), "lines up `mlp` .* with `embed`"),
         (lambda: jax.vmap(lambda a, b: a.sum() + b.sum(), (0, 1))(w, w), "`vmap` lines up `embed` with `mlp`"),
@@ -99,3 +110,8 @@ def test_as_arguments_of_an_analysis():
     assert [(port.path, port.names) for port in report.outputs] == [("result", ("mlp",))]
     assert (report.inputs[0].path, report.inputs[0].spec) == ("x", (("data",), ()))
     assert [each.kind for each in report.collectives] == ["all-reduce"]
+
+
+def test_one_that_is_made_inside_the_function_renames():
+    assert shardflow.eval_names(lambda w: w + NamedArray(w.array.T, ("embed", "mlp")), w) == ("embed", "mlp")
+    assert shardflow.eval_names(lambda w: NamedArray(w, ("u", "v")).sum("u"), W) == ("v",)

@@ -53,6 +53,9 @@ def scanned(x, weights):
         (jax.vmap(lambda x: name_dims(x, "embed"), 1), ["_ batch"], ("batch", "embed")),
         (lambda x: (x, name_dims(x * 2, "a", "b")), ["_ _"], (("a", "b"), ("a", "b"))),
         (lambda x: x.sum(), ["a b"], ()),
+        (lambda x, y: (jnp.concatenate([x, y], 1), y), ["a b", "a _"], (("a", "b"), ("a", None))),
+        (lambda x, y, w: jnp.concatenate([x, y[:, :0]], 1) @ w, ["a b", "a _", "c d"], ("a", "d")),
+        (lambda a, b: jax.scipy.sparse.linalg.cg(lambda v: a @ v, b)[0], ["n n", "n"], ("n",)),
     ],
 )
 def test_names_of_results(fn, names, expected):
@@ -90,6 +93,8 @@ def test_a_gradient_has_its_parameters_names(loss):
             ["batch embed", "mlp out"],
             r"`embed` \(from the argument `x`\) with `mlp` \(from the argument `w`\)",
         ),
+        (jnp.linalg.matmul, ["batch embed", "mlp out"], "`embed` .* with `mlp`"),
+        (lambda w: w - jax.grad(lambda w: jnp.tanh(w).sum())(w).T, ["a b"], "`sub` lines up"),
         (lambda x: x + name_dims(x, "b"), ["a"], "`b` .from `name_dims` at tests/test_names.py"),
         (lambda x: x.reshape(-1) + x.T.reshape(-1), ["a b"], r"`a\*b` .* with `b\*a`"),
         (lambda x: lax.scan(lambda x, _: (x.T, None), x, length=2)[0], ["a b"], "`scan` lines up"),
@@ -135,7 +140,7 @@ def test_analyze_keeps_one_conflict_with_both_origins():
     (conflict,) = report.conflicts
     assert (conflict.names, text_at(conflict.source)) == (("batch", "time"), "z = x * y")
     assert [report.annotations[index].variable for index in conflict.annotations] == ["x", "y"]
-    assert "Name conflict at tests/test_names.py" in str(report)
+    assert "`mul` lines up `batch` with `time`" in str(report)
 
 
 @pytest.mark.parametrize("scan", [False, True])

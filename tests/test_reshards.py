@@ -56,6 +56,11 @@ def test_gathering_the_candidates_of_an_argmax_is_no_reshard():
     assert ([each.kind for each in report.collectives], report.reshards) == (["all-gather"] * 2, ())
 
 
+def test_a_cumulative_sum_gathers_its_dimension():
+    report = shardflow.analyze(lambda x: jnp.cumsum(x, 0), array((16, 32), "data"))
+    assert reshards(report)[0] == ("operand", "cumsum", (DATA, ()), ((), ()), ["all-gather"])
+
+
 def test_an_output():
     report = shardflow.analyze(lambda x: x, array((8, 8), "data"), out_shardings=P())
     assert reshards(report) == [("output", None, (DATA, ()), ((), ()), ["all-gather"])]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ import numpy as np
 
 from shardflow.capture.arguments import is_array_like
 from shardflow.capture.internals import register_vmappable, trace_of
+from shardflow.capture.marker import name_dims
 from shardflow.capture.tracing import outline_only
 from shardflow.errors import ShardflowError, did_you_mean
 from shardflow.model.names import Names, checked_names
@@ -24,13 +26,22 @@ from shardflow.program import Program
 def named(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Make a JAX function take and return `NamedArray`s.
 
-    `fn` is traced to work out the names, and then called on the plain arrays. A conflict of names raises.
+    `fn` is traced to work out the names, and then called on the plain arrays. A conflict of names raises. A keyword
+    argument `axis` may be a name.
     """
 
     @functools.wraps(fn)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if (
+            "axis" in kwargs
+            and (first := next(filter(_is_named, jax.tree.leaves(args, is_leaf=_is_named)), None)) is not None
+        ):
+            kwargs["axis"] = jax.tree.map(
+                lambda axis: first._dim(axis) if isinstance(axis, str) else axis, kwargs["axis"]
+            )
         leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_named)
-        places = [index for index, leaf in enumerate(leaves) if is_array_like(leaf)]
+        # A plain array with known values stays as it is, since `fn` may need them: a mask, or where to split.
+        places = [index for index, leaf in enumerate(leaves) if _is_named(leaf) or trace_of(leaf) is not None]
 
         @functools.wraps(fn)
         def on_arrays(*arrays: Any) -> Any:
@@ -40,7 +51,7 @@ def named(fn: Callable[..., Any]) -> Callable[..., Any]:
 
         names = iter(_names_after(on_arrays, [leaves[index] for index in places]))
         results = on_arrays(*(_plain(leaves[index]) for index in places))
-        return jax.tree.map(lambda leaf: NamedArray(leaf, next(names)) if _is_traced(leaf) else leaf, results)
+        return jax.tree.map(lambda leaf: _wrap(leaf, next(names)) if _is_traced(leaf) else leaf, results)
 
     return wrapper
 
@@ -60,7 +71,7 @@ def _names_after(fn: Callable[..., Any], operands: list[Any]) -> list[Names]:
 
 
 def _type_of(operand: Any) -> Any:
-    array = _plain(operand)
+    array = operand.array if _is_named(operand) else operand
     return array if isinstance(array, jax.ShapeDtypeStruct) else jax.eval_shape(lambda x: x, array)
 
 
@@ -69,7 +80,15 @@ def _is_named(value: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    return value.array if isinstance(value, NamedArray) else value
+    """The array. If it enters a trace from outside, the trace is told its names."""
+    if not isinstance(value, NamedArray):
+        return value
+    return value.array if trace_of(value.array) else name_dims(value.array, value.names)
+
+
+def _wrap(array: Any, names: Names) -> NamedArray:
+    """For the result of an op, whose names a trace can work out for itself."""
+    return NamedArray.tree_unflatten(names, [array])
 
 
 def _binary(op: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
@@ -82,14 +101,12 @@ def _binary(op: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
 
 
 def _unary(op: Any) -> Any:
-    return lambda self: NamedArray(op(self.array), self.names)
+    return lambda self: _wrap(op(_plain(self)), self.names)
 
 
 def _reduction(function: Any) -> Any:
     def method(self: NamedArray, axis: Any = None, **options: Any) -> NamedArray:
-        several = isinstance(axis, tuple | list)
-        dims = None if axis is None else tuple(map(self._dim, axis)) if several else self._dim(axis)
-        return named(function)(self, axis=dims, **options)
+        return named(function)(self, axis=tuple(axis) if isinstance(axis, list) else axis, **options)
 
     method.__doc__ = f"`jnp.{function.__name__}` over one or several dimensions, by name or position."
     return method
@@ -105,13 +122,17 @@ class NamedArray:
     _names: Names
 
     def __init__(self, array: Any, names: Any) -> None:
-        self.array = _plain(array) if is_array_like(array) else jnp.asarray(array)
-        self._names = checked_names(names, self.array.shape, "a NamedArray")
+        array = array.array if _is_named(array) else array if is_array_like(array) else jnp.asarray(array)
+        self._names = checked_names(names, array.shape, "a NamedArray")
+        self.array = name_dims(array, self._names) if trace_of(array) else array
 
     @property
     def names(self) -> Names:
-        # A scan takes leading dimensions off its operands, and puts them on its results.
+        # A scan takes a leading dimension off its operands, and puts one on its results. If anything else has
+        # taken dimensions away, there is no telling which.
         extra = len(getattr(self.array, "shape", self._names)) - len(self._names)
+        if extra < 0 and trace_of(self.array) is None:
+            return (None,) * len(self.array.shape)
         return (None,) * extra + self._names[max(0, -extra) :]
 
     @property
@@ -133,7 +154,7 @@ class NamedArray:
 
     @property
     def T(self) -> NamedArray:
-        return NamedArray(self.array.T, self.names[::-1])
+        return _wrap(_plain(self).T, self.names[::-1])
 
     @property
     def at(self) -> _At:
@@ -141,10 +162,10 @@ class NamedArray:
         return _At(self)
 
     def astype(self, dtype: Any) -> NamedArray:
-        return NamedArray(self.array.astype(dtype), self.names)
+        return _wrap(_plain(self).astype(dtype), self.names)
 
-    def transpose(self, *order: str | int) -> NamedArray:
-        return named(jnp.transpose)(self, tuple(map(self._dim, order)) or None)
+    def transpose(self, *order: Any) -> NamedArray:
+        return named(jnp.transpose)(self, tuple(map(self._dim, jax.tree.leaves(order))) or None)
 
     def reshape(self, *shape: Any) -> NamedArray:
         return named(lambda x: x.reshape(*shape))(self)
@@ -209,7 +230,9 @@ class NamedArray:
         return self.names.index(axis)
 
     def tree_flatten_with_keys(self) -> tuple[Any, Names]:
-        return [(jax.tree_util.GetAttrKey("array"), self.array)], self.names
+        # Without its leading Nones, a stack of arrays has the structure of one of them, as `jacrev` expects.
+        names = tuple(itertools.dropwhile(lambda name: name is None, self._names))
+        return [(jax.tree_util.GetAttrKey("array"), self.array)], names
 
     @classmethod
     def tree_unflatten(cls, names: Names, children: Any) -> NamedArray:
@@ -235,8 +258,8 @@ class _At:
         if _is_named(values):
             _names_after(jnp.equal, [self.get(), values])  # raises if they conflict
         index = jax.tree.map(_plain, self._index, is_leaf=_is_named)
-        updated = getattr(jnp.asarray(self._owner.array).at[index], method)(_plain(values), **options)
-        return NamedArray(updated, self._owner.names)
+        updated = getattr(jnp.asarray(_plain(self._owner)).at[index], method)(_plain(values), **options)
+        return _wrap(updated, self._owner.names)
 
     set = functools.partialmethod(_update, "set")
     add = functools.partialmethod(_update, "add")
@@ -257,16 +280,16 @@ def _enter_vmap(enter: Callable[..., Any], _: Any, x: NamedArray, axis: int | No
     dim, inner = x._dim(axis), enter(x.array, axis)
     if (name := x.names[dim]) and (other := _mapped.setdefault(trace_of(inner), name)) != name:
         raise ShardflowError(f"`vmap` lines up `{other}` with `{name}`. Check its `in_axes`.")
-    return NamedArray(inner, x.names[:dim] + x.names[dim + 1 :])
+    return _wrap(inner, x.names[:dim] + x.names[dim + 1 :])
 
 
 def _leave_vmap(leave: Callable[..., Any], size: int, x: NamedArray, axis: int | None) -> NamedArray:
     outer, trace = leave(size, x.array, axis), trace_of(x.array)
     if axis is None:
-        return NamedArray(outer, x.names)
+        return _wrap(outer, x.names)
     name = _mapped.get(trace) if trace is not None and trace is not trace_of(outer) else None
     dim = axis % (x.ndim + 1)
-    return NamedArray(outer, (*x.names[:dim], name, *x.names[dim:]))
+    return _wrap(outer, (*x.names[:dim], name, *x.names[dim:]))
 
 
 register_vmappable(NamedArray, _enter_vmap, _leave_vmap)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from shardflow.capture.internals import low_level
 from shardflow.capture.specs import ordered, request_of, spec_of
 from shardflow.model.mesh import Axes
 from shardflow.model.values import Link, LinkKind
@@ -175,7 +176,7 @@ def _custom_linear_solve(site: Site) -> Params:
     for name, body, length in zip(jaxprs._fields, jaxprs, lengths, strict=True):
         copy = body
         if body is not None:
-            copy, results = site.walk(body, [*step.inputs[start : start + length], *right_side])
+            copy, results = site.walk(low_level(body), [*step.inputs[start : start + length], *right_side])
             if name == "solve":
                 site.link(results, step.outputs)
         start += length

@@ -40,6 +40,7 @@ class Note(NamedTuple):
     by: Writer
     names: Names
     shape: Shape
+    request: Request | None
     variable: str | None
     source: Source | None
 
@@ -98,7 +99,7 @@ class ConstraintWatcher:
         if names is not None:
             flat = names if all(name is None or isinstance(name, str) for name in names) else jax.tree.leaves(names)
             source = self._source(next(self._user_frames(), None))
-            self.skipped[Note(adapter.writer, dimension_names(flat), (), None, source)] = None
+            self.skipped[Note(adapter.writer, dimension_names(flat), (), None, None, source)] = None
 
     def _resolve(self, adapter: Adapter, result: Any, /, *args: Any, **kwargs: Any) -> None:
         found = adapter.resolution(result, *args, **kwargs)
@@ -121,20 +122,21 @@ class ConstraintWatcher:
     def _note(self, value: Any, sharding: Any) -> Note:
         shape = tuple(getattr(value, "shape", ()))
         frames = list(itertools.islice(self._user_frames(), 2 * _NEAR))
-        by, written = self._logical_axes(frames, request_of(sharding, len(shape), self._mesh))
+        request = request_of(sharding, len(shape), self._mesh)
+        by, written = self._logical_axes(frames, request)
         names = (*dimension_names(written), *[None] * len(shape))[: len(shape)]
         helpers = [vars(adapter.module) for adapter in self._adapters]
         callers = (frame for frame in frames if not any(frame.f_globals is each for each in helpers))
         site = next((frame for frame in callers if not _only_hands_on(frame, value, sharding, written)), None)
         site = site or next(iter(frames), None)
         variable = site and next((name for name, held in site.f_locals.items() if _holds(held, value)), None)
-        return Note(by, names, shape, variable or None, self._source(site))  # type: ignore[arg-type]
+        return Note(by, names, shape, request, variable or None, self._source(site))  # type: ignore[arg-type]
 
     def _logical_axes(self, frames: list[FrameType], request: Request | None) -> tuple[Writer, Sequence[Any]]:
         """Equal PartitionSpecs are one object, so a spec is matched to one that a frame nearby has just resolved."""
         paired: tuple[Writer, Sequence[Any]] = ("constraint", ())
         for frame in frames[:_NEAR]:
-            if equal := [each for each in self._resolved.get(frame, ()) if each.request == request]:
+            if equal := [each for each in self._resolved.get(frame, ()) if _same_axes(each.request, request)]:
                 on_this_line = [each for each in equal if each.line == frame.f_lineno]
                 candidates = on_this_line[-1:] or equal
                 if on_this_line:
@@ -175,6 +177,11 @@ def _only_hands_on(frame: FrameType, value: Any, sharding: Any, names: Sequence[
     return any(_holds(each, value) for each in given) and any(map(is_layout, given))
 
 
+def _same_axes(first: Request | None, second: Request | None) -> bool:
+    """A spec may be shorter than its array."""
+    return all(one == other for one, other in itertools.zip_longest(first or (), second or (), fillvalue=()))
+
+
 def _same_entries(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return all(one == other for one, other in itertools.zip_longest(first, second))
 
@@ -184,8 +191,8 @@ def _is_entry(entry: Any) -> bool:
     return plain or (isinstance(entry, tuple) and all(isinstance(axis, str) for axis in entry))
 
 
-def aligned(note: Note, shape: Shape, batched: Sequence[int]) -> Names:
-    """The note's names on the equation's own shape, to which `vmap` may have added the dimensions `batched`."""
+def aligned(note: Note, shape: Shape, request: Request | None) -> Names:
+    """The note's names on the equation's own shape, to which `vmap` may have added dimensions."""
     if len(shape) == len(note.shape):
         return note.names
     ways = [
@@ -193,6 +200,6 @@ def aligned(note: Note, shape: Shape, batched: Sequence[int]) -> Names:
         for dims in itertools.combinations(range(len(shape)), len(note.shape))
         if tuple(shape[dim] for dim in dims) == note.shape
     ]
-    ways = [way for way in ways if way.keys().isdisjoint(batched)] or ways
+    ways = [way for way in ways if request and tuple(request[dim] for dim in way) == note.request] or ways
     choices = [{way.get(dim) for way in ways} for dim in range(len(shape))]
     return tuple(names.pop() if len(names) == 1 else None for names in choices)

@@ -14,6 +14,7 @@ from shardflow.sources import Sources
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
 _LINEAR_ALGEBRA = os.sep + "linalg.py"
+_PRODUCTS = ("cross", "matmul", "multi_dot", "outer", "tensordot", "vecdot")
 
 
 class Where(NamedTuple):
@@ -53,11 +54,12 @@ class Stacks:
             around = () if outer is None else self._table[outer.stack]
             already_joined = around and own[-len(around) :] == around
             calls = tuple((id(code), offset) for code, offset in raw if not code.co_filename.startswith(_JAX))
-            inner_files = itertools.takewhile(lambda name: name.startswith(_JAX), (code.co_filename for code, _ in raw))
+            inner = itertools.takewhile(lambda code: code.co_filename.startswith(_JAX), (code for code, _ in raw))
+            solvers = [code.co_name for code in inner if code.co_filename.endswith(_LINEAR_ALGEBRA)]
             where = Where(
                 self.intern(own if already_joined else own + around),
                 self._sites.setdefault((calls, outer and outer.site), len(self._sites)),
-                bool(outer and outer.in_linear_algebra) or any(name.endswith(_LINEAR_ALGEBRA) for name in inner_files),
+                bool(outer and outer.in_linear_algebra) or (bool(solvers) and solvers[-1] not in _PRODUCTS),
             )
             self._seen[key] = where, traceback  # keeps the ids in use
         return self._seen[key][0]

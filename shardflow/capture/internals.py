@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax._src import core, pjit, source_info_util
 from jax._src import mesh as mesh_lib
+from jax._src.interpreters import partial_eval
 from jax._src.sharding_impls import UnspecifiedValue
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
@@ -110,6 +111,11 @@ def partitioning_rule(eqn: Any) -> Any:
         rule = rule(*eqn.params["static_args"], mesh_lib.get_concrete_mesh(), operands, results)
     rule, options = rule if isinstance(rule, tuple | list) else (rule, {})
     return str_to_sdy_sharding_rule(rule, **options) if isinstance(rule, str) else rule
+
+
+def low_level(jaxpr: Any) -> Any:
+    """JAX 0.12 expands its high-level primitives before lowering, except in a few kinds of body."""
+    return partial_eval.lower_jaxpr2(jaxpr) if jaxpr.is_high else jaxpr
 
 
 def stored_aval(aval: Any) -> Any:

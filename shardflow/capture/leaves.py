@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
 from shardflow.capture import frameworks
 from shardflow.capture.frameworks.adapter import Adapter
 from shardflow.model.names import Names
@@ -41,6 +43,10 @@ def leaves_of(tree: Any, paths: Sequence[str], arrays: Sequence[Any]) -> list[Le
         fitting = dimension_names(names) if names is not None and len(names) == len(shape) else None
         leaves.append(Leaf(_LAST_KEY.sub("", path), fitting, adapter.writer))
     return leaves
+
+
+def is_box(node: Any) -> bool:
+    return any(adapter.is_box(type(node)) for adapter in frameworks.in_use()) and len(jax.tree.leaves(node)) == 1
 
 
 def dimension_names(logical_axes: Sequence[Any]) -> Names:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -24,8 +25,9 @@ def name_dims(x: Any, *names: Any) -> Any:
     given = names[0] if len(names) == 1 and isinstance(names[0], tuple | list) else names
     checked = checked_names(given, np.shape(x), "the array in `name_dims`")
     if type(x).__module__ == "shardflow.arrays.named_array":
-        return type(x)(name_dims(x.array, checked), [new or old for new, old in zip(checked, x.names, strict=True)])
-    return name_dims_p.bind(x, names=checked) if checked and is_tracing() else x
+        return type(x)(x.array, [new or old for new, old in zip(checked, x.names, strict=True)])
+    is_data = isinstance(x, jax.Array | np.ndarray)
+    return name_dims_p.bind(x, names=checked) if any(checked) and is_data and is_tracing() else x
 
 
 def _transpose(cotangent: Any, _: Any, *, names: Names) -> list[Any]:

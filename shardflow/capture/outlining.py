@@ -65,8 +65,12 @@ def outline_of(traced: Trace, program: Program, sources: Sources) -> tuple[Outli
     inputs = [walker.var(aval, ()) for aval in jaxpr.in_avals]
     _add_inputs(outline, traced, inputs)
     tagged_jaxpr, outputs = walker.walk(jaxpr, inputs, None, ())
-    paths = _output_paths(traced, len(outputs))
-    outline.outputs += (_end(*each, traced) for each in zip(outputs, paths, traced.program.out_shardings, strict=True))
+    for var, leaf, sharding in zip(outputs, _output_leaves(traced), traced.program.out_shardings, strict=True):
+        outline.outputs.append(_end(var, leaf.path, sharding, traced))
+        if leaf.by == "haliax" and leaf.names and (maker := outline.producers.get(var)):  # it may have been renamed
+            outline.annotations.append(
+                Annotation(leaf.by, var.id, maker.id, outline.source_of(maker), None, leaf.names)
+            )
     outline.annotations += (
         Annotation(note.by, None, None, note.source or outline.definition.source, None, note.names)
         for note in watcher.skipped
@@ -92,13 +96,14 @@ def _add_inputs(outline: Outline, traced: Trace, inputs: list[Var]) -> None:
             outline.annotations.append(Annotation(leaf.by, var.id, None, source, leaf.path, leaf.names, end.requested))
 
 
-def _output_paths(traced: Trace, count: int) -> list[str]:
-    paths, tree = traced.program.jaxpr.jaxpr.debug_info.result_paths, traced.program.traced.out_tree
-    if not isinstance(paths, tuple) or not len(paths) == count == tree.num_leaves:
-        return [f"result[{index}]" for index in range(count)]
-    paths = [leaf.path or "result" for leaf in leaves_of(tree, paths, [None] * count)]
+def _output_leaves(traced: Trace) -> list[Leaf]:
+    jaxpr, tree = traced.program.jaxpr, traced.program.traced.out_tree
+    paths, types = jaxpr.jaxpr.debug_info.result_paths, jaxpr.out_avals
+    if not isinstance(paths, tuple) or not len(paths) == len(types) == tree.num_leaves:
+        return [Leaf(f"result[{index}]") for index in range(len(types))]
+    leaves = leaves_of(tree, [path or "result" for path in paths], types)
     if not traced.call.purified:
-        return paths
+        return leaves
 
     def own(match: re.Match[str]) -> str:
         """State that is changed in place goes by the path that it came in with."""
@@ -106,4 +111,4 @@ def _output_paths(traced: Trace, count: int) -> list[str]:
             return "result"
         return traced.leaves[int(match[1])].path if int(match[1]) < len(traced.leaves) else f"state[{match[1]}]"
 
-    return [re.sub(r"^result(?:\[0\]|\[1\]\[(\d+)\])", own, path) for path in paths]
+    return [leaf._replace(path=re.sub(r"^result(?:\[0\]|\[1\]\[(\d+)\])", own, leaf.path)) for leaf in leaves]

@@ -100,7 +100,7 @@ class Walker:
         elif note is not None and step.primitive in _REQUEST_PARAMS:
             step.source, (var,) = note.source, step.outputs
             if step.phase != "backward":
-                names = aligned(note, var.shape, [d for d, axes in enumerate(var.requested or ()) if axes is None])
+                names = aligned(note, var.shape, var.requested)
                 source = self.outline.source_of(step)
                 annotation = Annotation(note.by, var.id, step.id, source, note.variable, names, var.requested)
                 self.outline.annotations.append(annotation)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from shardflow.cli import options, terminal
-from shardflow.cli.targets import reports_of
+from shardflow.cli.project import Project
 from shardflow.files import check_writable, write_atomically
 from shardflow.render import markdown, text
 from shardflow.report import Report, to_json
@@ -36,12 +36,13 @@ def command(
     equations: Annotated[bool, typer.Option("--equations", help="List every collective and equation.")] = False,
     mesh: options.MeshText = None,
     devices: options.Devices = None,
+    config: options.ConfigFile = None,
 ) -> None:
     """Report what TARGET communicates, and on which lines."""
     if output is not None:
         check_writable(output)
     form = form or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.text)
-    reports = reports_of(target, mesh=options.mesh_from(mesh), devices=devices)
+    reports = Project.find(config).reports(target, mesh, devices)
 
     def written(report: Report) -> str:
         if form is Format.json:

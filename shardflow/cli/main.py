@@ -11,10 +11,8 @@ from typing import Annotated
 
 import typer
 
-from shardflow.cli import analyze, render, terminal
+from shardflow.cli import analyze, explain, lint, render, rule, terminal
 from shardflow.errors import ShardflowError
-
-COULD_NOT_ANALYSE = 2
 
 app = typer.Typer(
     add_completion=False,
@@ -25,6 +23,9 @@ app = typer.Typer(
 )
 app.command("analyze")(analyze.command)
 app.command("render")(render.command)
+app.command("lint")(lint.command)
+app.command("explain")(explain.command)
+app.command("rule")(rule.command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,11 +49,11 @@ def main() -> None:
         app(prog_name="shardflow")
     except ShardflowError as error:
         terminal.error(str(error))
-        sys.exit(COULD_NOT_ANALYSE)
+        sys.exit(terminal.COULD_NOT_ANALYSE)
     except Exception:
         traceback.print_exc()
         terminal.error("shardflow itself failed. Please report this, with the traceback above.")
-        sys.exit(COULD_NOT_ANALYSE)
+        sys.exit(terminal.COULD_NOT_ANALYSE)
     finally:
         _flush()
 

@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from shardflow.model.mesh import parse_mesh
-
 Target = Annotated[
     str,
     typer.Argument(metavar="TARGET", help="file.py:name, package.module:name or a saved report.", show_default=False),
@@ -21,10 +19,10 @@ Devices = Annotated[
     int | None,
     typer.Option("--devices", metavar="N", help="How many devices jax.devices() gives the target.  [default: 8]"),
 ]
-
-
-def mesh_from(text: str | None) -> dict[str, int] | None:
-    return None if text is None else parse_mesh(text)
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="A TOML file to use in place of the nearest pyproject.toml."),
+]
 
 
 def destinations(path: Path, count: int) -> list[Path]:

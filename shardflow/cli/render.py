@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from shardflow.cli import options, terminal
-from shardflow.cli.targets import reports_of, split_target
+from shardflow.cli.project import Project
+from shardflow.cli.targets import split_target
 from shardflow.render.picture import check_destination
 
 
@@ -21,11 +22,12 @@ def command(
     ] = None,
     mesh: options.MeshText = None,
     devices: options.Devices = None,
+    config: options.ConfigFile = None,
 ) -> None:
     """Draw the dataflow of TARGET, with its shardings and collectives."""
     output = output or _named_after(target)
     check_destination(output)
-    reports = reports_of(target, mesh=options.mesh_from(mesh), devices=devices)
+    reports = Project.find(config).reports(target, mesh, devices)
     for report, path in zip(reports, options.destinations(output, len(reports)), strict=True):
         with terminal.working("Drawing"):
             report.render(path)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardflow import progress
 from shardflow.cli import environment, terminal
 from shardflow.cli.modules import attribute_of, imported
+from shardflow.config import Config
 from shardflow.errors import ShardflowError
 from shardflow.model.mesh import Mesh, format_mesh
-from shardflow.program import Program
+from shardflow.program import Program, replaced
 from shardflow.report import Report, load
 from shardflow.sources import blaming_user_code
 
@@ -29,18 +31,50 @@ def split_target(target: str) -> tuple[str, str | None]:
     return place.rstrip(": "), name.strip() or None
 
 
-def reports_of(target: str, *, mesh: Mesh | None, devices: int | None) -> list[Report]:
+@dataclass(frozen=True)
+class Request:
+    """A target, and what to analyse it on."""
+
+    target: str
+    mesh: dict[str, int] | None = None
+    devices: int | None = None
+    default_mesh: dict[str, int] | None = None
+    """The configuration's, which a saved report is not held to."""
+    folder: Path | None = None
+    """Where the target's path starts, if not in the working directory."""
+
+    @property
+    def is_python(self) -> bool:
+        place, name = split_target(self.target)
+        return name is not None or place.lower().endswith(".py")
+
+    def __str__(self) -> str:
+        return self.target + (f" on {format_mesh(self.mesh)}" if self.mesh else "")
+
+
+class Loaded(NamedTuple):
+    report: Report
+    """Not yet judged, unless it was saved."""
+    config: Config | None = None
+    """The program's own."""
+
+
+def load_target(request: Request) -> list[Loaded]:
+    with contextlib.chdir(request.folder or "."):
+        return _load_python(request) if request.is_python else [Loaded(_saved(request.target.strip(), request.mesh))]
+
+
+def _load_python(request: Request) -> list[Loaded]:
+    target, mesh = request.target, request.mesh or request.default_mesh
     place, name = split_target(target)
-    if name is None and not place.lower().endswith(".py"):
-        return [_saved(place, mesh)]
-    environment.prepare(devices)
+    environment.prepare(request.devices)
     with terminal.stdout_diverted(), terminal.working(f"Loading {target}"), imported(place) as module:
         environment.reclaim()
         found = attribute_of(module, place, name)
-        from shardflow.analysis import analyze
+        from shardflow.analysis import facts_of
 
         with contextlib.closing(_programs(found, target, mesh)) as programs:
-            reports = [analyze(program, mesh=mesh) for program in programs]
+            reports = [Loaded(facts_of(replaced(each, mesh=mesh)), each.config) for each in programs]
     if not reports:
         raise ShardflowError(f"`{target}` yielded nothing. It should yield {_FORMS}.")
     return reports

@@ -13,12 +13,17 @@ from rich.text import Text
 from shardflow import progress
 from shardflow.model.words import printable
 
+FOUND_SOMETHING, COULD_NOT_ANALYSE = 1, 2
+QUIET_VARIABLE = "_SHARDFLOW_CHILD"
+"""Set in a process whose parent shows the progress."""
+
 
 def show(*blocks: list[Text]) -> None:
     """Print styled lines, with an empty one between blocks."""
     _tolerate_any_text()
     console = Console(highlight=False, soft_wrap=True)
-    console.print(Text("\n\n").join(Text("\n").join(block) for block in blocks))
+    if blocks:
+        console.print(Text("\n\n").join(Text("\n").join(block) for block in blocks))
 
 
 def write(text: str) -> None:
@@ -37,7 +42,7 @@ def error(message: str) -> None:
 @contextlib.contextmanager
 def working(description: str) -> Iterator[None]:
     """Show the current stage while the block runs, if a person is watching."""
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or QUIET_VARIABLE in os.environ:
         yield
         return
     status = _stderr().status(Text(printable(description)))

@@ -28,7 +28,7 @@ class Tie(NamedTuple):
     aligns: bool
     """Whether the user chose to line these up. JAX's own backward pass cannot be a mistake of theirs."""
     joins: bool = False
-    """Whether the output has other sources too, as a loop's carry has."""
+    """Whether the output has other sources too, as a loop's carry and a logical constraint have."""
 
 
 class Clash(NamedTuple):
@@ -74,6 +74,7 @@ class Propagation:
                 if label := self._choose(tie, factor, offers):
                     # One mistake is one conflict: what comes of it is not firm.
                     doubted = not tie.aligns or any(_clash(label, other, differ) for other in offers)
+                    doubted = doubted or (_is_end_to_end(tie, factor) and len(offers) < len(tie.inputs))
                     chosen[factor] = label._replace(firm=False) if doubted and label.firm else label
             changed += self._assign(tie.rule, tie.outputs, tie.rule.outputs, chosen)
             for reader in (reader for value in changed for reader in self._readers[value]):
@@ -98,7 +99,10 @@ class Propagation:
             if not all(label and label.text for value in values for label in self.labels[value]):
                 offers = self._offers(tie.rule, values, dims)
                 chosen = {f: label for f, each in offers.items() if (label := self._choose(tie, f, each))}
-                wake(self._assign(tie.rule, values, dims, chosen))
+                wake(self._assign(tie.rule, tie.outputs, tie.rule.outputs, chosen))
+                siblings = self._offers(tie.rule, tie.inputs, tie.rule.inputs) if tie.rule.permute else ()
+                chosen = {f: label for f, label in chosen.items() if not (f in siblings and _is_end_to_end(tie, f))}
+                wake(self._assign(tie.rule, tie.inputs, tie.rule.inputs, chosen))
             queued.discard(index)
 
     def _offers(self, rule: DimRule, values: Sequence[int], dims: Sequence[Operand]) -> dict[str, list[Label]]:
@@ -150,9 +154,7 @@ class Propagation:
         primals = self._mirrors[gradient]
         if id(primals) not in self._agreed:
             self._agreed[id(primals)] = [
-                first._replace(firm=False)
-                if first and all(each and each.parts == first.parts for each in rest)
-                else None
+                first if first and all(each and each.parts == first.parts for each in rest) else None
                 for first, *rest in zip(*(self.labels[primal] for primal in primals), strict=True)
             ]
         labels, changed = self.labels[gradient], False
@@ -171,6 +173,12 @@ class Propagation:
             first, *others = [label for label in offers if label.firm and label.text] or offers
             if factor not in tie.rule.permute:
                 yield from (Clash(tie.equation, first, other) for other in others if _clash(first, other, differ))
+
+
+def _is_end_to_end(tie: Tie, factor: str) -> bool:
+    """In a concatenation, one operand's name says nothing of another's."""
+    operands = tie.rule.inputs
+    return factor in tie.rule.permute and len(operands) > 1 and all((factor,) in operand for operand in operands)
 
 
 def _clash(first: Label, second: Label, differ: Differ) -> bool:

@@ -114,6 +114,7 @@ class _Finder:
         choices = [expected, ungathered, *edge.alternatives, replicated(len(edge.var.shape))]
         edge.after = self._first_fitting(edge.var, choices, seen, unlike=edge.before)
         edge.after = edge.after or self._only_fitting(edge.var, edge.before, moved, seen)
+        edge.after = edge.after or self._first_fitting(edge.var, [ungathered], arrays_of([last]), unlike=edge.before)
         return edge.after == expected
 
     def _only_fitting(self, var: Var, other_side: Spec | None, moved: list[Placed], seen: set) -> Spec | None:

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 
 from shardflow.model import words
 from shardflow.model.facts import Facts, ancestors
-from shardflow.model.names import conflict_text
 from shardflow.model.sizes import format_bytes
 from shardflow.model.traffic import totals, traffic
 from shardflow.model.values import Collective
 
 _TOTALS_SHOWN = 8
 _COSTLIEST_SHOWN = 8
-_GAPS_SHOWN = 3
+_GAPS_SHOWN = _FINDINGS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,12 @@ class Summary:
 def summarize(facts: Facts, *, equations: bool = False) -> Summary:
     """With `equations`, nothing is left out and every equation is listed."""
     tables = [_totals(facts, full=equations), _costliest(facts, full=equations)] if facts.collectives else []
+    if findings := [each for each in facts.findings if each.severity != "info" or equations]:
+        rows: list[tuple[str, ...]] = [
+            (f"{each.severity}[{each.rule}]", str(each.source), each.message) for each in findings
+        ]
+        shown = rows if equations else rows[:_FINDINGS_SHOWN]
+        tables.append(Table("Findings", ("rule", "line", "message"), shown, hidden=len(rows) - len(shown)))
     if equations:
         tables += [_ports(facts), _equations(facts)]
     title = f"{facts.name} on {words.mesh_text(facts)}, JAX {facts.jax}"
@@ -65,9 +70,6 @@ def _warnings(facts: Facts) -> list[str]:
         gaps[_GAPS_SHOWN:] = [f"Incomplete at {words.counted(len(gaps) - _GAPS_SHOWN, 'more place')}."]
     if unknown := sum(value.spec is None for value in facts.values.values()):
         gaps.append(f"The sharding of {words.counted(unknown, 'value')} is unknown.")
-    for each in facts.conflicts[:_GAPS_SHOWN]:
-        primitive = facts.equations[each.equation].primitive
-        gaps.append(f"Name conflict at {each.source}: {conflict_text(each, primitive, facts.annotations)}")
     if facts.without_rule and any(any(each.names) for each in facts.annotations):
         gaps.append(
             f"Names stop at {', '.join(facts.without_rule)}, for want of a rule. See `shardflow.register_rule`."

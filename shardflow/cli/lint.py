@@ -1,0 +1,157 @@
+"""`shardflow lint`."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardflow.cli import options, terminal
+from shardflow.cli.batch import load_all
+from shardflow.cli.project import Project, in_repository
+from shardflow.config import Config
+from shardflow.errors import ShardflowError
+from shardflow.files import check_writable, write_atomically
+from shardflow.judgement import judged
+from shardflow.lint.catalog import check_selectors
+from shardflow.lint.engine import worst_first
+from shardflow.lint.formats import Item, concise, full, github, sarif
+from shardflow.lint.review import Review, failing, stale
+from shardflow.model import codec
+from shardflow.model.values import SEVERITIES, Finding
+from shardflow.model.words import counted
+from shardflow.render.text import plain
+
+
+class Format(enum.StrEnum):
+    full = "full"
+    concise = "concise"
+    json = "json"
+    github = "github"
+    sarif = "sarif"
+
+
+def _rules_option(name: str, purpose: str) -> typer.models.OptionInfo:
+    return typer.Option(name, metavar="RULES", help=f"Codes, prefixes or names, with commas between, {purpose}.")
+
+
+def command(
+    targets: Annotated[
+        list[str] | None, typer.Argument(metavar="[TARGET]...", help="By default, those in [tool.shardflow].")
+    ] = None,
+    form: Annotated[
+        Format, typer.Option("--format", case_sensitive=False, help="How to write the findings.")
+    ] = Format.full,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write them to this file.")
+    ] = None,
+    select: Annotated[list[str] | None, _rules_option("--select", "to check in place of the configured ones")] = None,
+    extend_select: Annotated[list[str] | None, _rules_option("--extend-select", "to check as well")] = None,
+    ignore: Annotated[list[str] | None, _rules_option("--ignore", "to leave out")] = None,
+    fail_on: Annotated[
+        str | None, typer.Option("--fail-on", metavar="LEVEL", help="error, warning or info.  [default: warning]")
+    ] = None,
+    mesh: options.MeshText = None,
+    devices: options.Devices = None,
+    config: options.ConfigFile = None,
+) -> None:
+    """Find wasted communication and memory, and say which line causes it."""
+    project = Project.find(config)
+    overridden = functools.partial(_overridden, _split(select), _split(extend_select), _split(ignore), fail_on)
+    settings = overridden(project.config)
+    if output is not None:
+        check_writable(output)
+    requests = project.requests(targets or (), mesh, devices)
+    reviews: list[tuple[str, Review]] = []
+    failures = []
+    for request, outcome in zip(requests, load_all(requests), strict=True):
+        try:
+            if isinstance(outcome, ShardflowError):
+                raise outcome
+            for number, (report, own) in enumerate(outcome, 1):
+                name = f"{request} ({number} of {len(outcome)})" if outcome[1:] else str(request)
+                reviews.append((name, judged(report, overridden(own) if own else settings)[1]))
+        except ShardflowError as error:
+            failures.append(f"{request}: {error}" if requests[1:] else str(error))
+
+    items = _combined(reviews, several=len(reviews) + len(failures) > 1)
+    if not failures:  # a target that failed might have needed them
+        everything = not (targets or mesh)
+        unused = stale([review for _, review in reviews], settings, project.suppressions_at() if everything else None)
+        items += map(Item, unused)
+    _write(items, form, output, failures)
+    for failure in failures:
+        terminal.error(failure)
+    terminal.note(_summary(items, len(reviews), len(failures)))
+    if failures:
+        raise typer.Exit(terminal.COULD_NOT_ANALYSE)
+    if failing((item.finding for item in items), settings.fail_on):
+        raise typer.Exit(terminal.FOUND_SOMETHING)
+
+
+def _split(values: list[str] | None) -> list[str]:
+    return [part.strip() for value in values or () for part in value.split(",") if part.strip()]
+
+
+def _overridden(select: list[str], extend: list[str], ignore: list[str], fail_on: str | None, config: Config) -> Config:
+    """As in ruff, `--select` starts afresh, and what the command line names wins over what the file ignores."""
+    base = dataclasses.replace(config, select=tuple(select), extend_select=(), ignore=()) if select else config
+    named = {each.upper() for each in extend}
+    result = dataclasses.replace(
+        base,
+        extend_select=(*base.extend_select, *extend),
+        ignore=(*(each for each in base.ignore if each.upper() not in named), *ignore),
+        fail_on=fail_on or base.fail_on,
+    )
+    check_selectors(result)
+    return result
+
+
+def _combined(reviews: Sequence[tuple[str, Review]], *, several: bool) -> list[Item]:
+    """A fault that shows on several meshes, or in several targets, is one finding."""
+    found: dict[object, list[tuple[str, Finding]]] = {}
+    for name, review in reviews:
+        seen: Counter[object] = Counter()
+        for finding in review.findings:
+            place = finding.rule, finding.source
+            found.setdefault((place, seen[place]), []).append((name, finding))
+            seen[place] += 1
+    items = [
+        Item(min((finding for _, finding in group), key=worst_first), tuple(name for name, _ in group if several))
+        for group in found.values()
+    ]
+    return sorted(items, key=lambda item: worst_first(item.finding))
+
+
+def _write(items: list[Item], form: Format, output: Path | None, failures: list[str]) -> None:
+    if form in (Format.full, Format.concise):
+        lines = (full if form is Format.full else concise).lines(items)
+        if output is None:
+            terminal.show(*filter(None, [lines]))
+            return
+        text = plain(lines) + "\n" * bool(lines)
+    elif form is Format.json:
+        data = [{**codec.encode(item.finding), "programs": list(item.programs)} for item in items]
+        text = json.dumps(data, indent=2) + "\n"
+    else:
+        text = (
+            github.text(items, in_repository) if form is Format.github else sarif.text(items, in_repository, failures)
+        )
+    if output is None:
+        terminal.write(text)
+    else:
+        write_atomically(output, text)
+
+
+def _summary(items: list[Item], checked: int, failed: int) -> str:
+    counts = Counter[str](item.finding.severity for item in items)
+    parts = [counted(counts[each], each if each != "info" else "note") for each in SEVERITIES if counts[each]]
+    found = f"{', '.join(parts) or 'No findings'} in {counted(checked, 'program')}." if checked else ""
+    return f"{found} {counted(failed, 'target')} could not be analysed.".strip() if failed else found
