@@ -36,7 +36,7 @@ EXPLICIT = make_mesh(AxisType.Explicit, data=4, model=2)
 
 def array(shape, *spec, dtype="float32", mesh=MESH):
     spec = spec[0] if spec and isinstance(spec[0], P) else P(*spec)
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=mesh and NamedSharding(mesh, spec))
 
 
 def constrain(x, *spec):

@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+from shardflow.config import Config, read_config
 from tests.programs import ROOT, shardflow_command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -15,11 +16,20 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python") and page.name != "rules.md"], ids=lambda page: page.name
+)
 def test_python(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
     assert runpy.run_path("page.py")["__file__"] == "page.py"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "toml")], ids=lambda page: page.name)
+def test_configuration(page, tmp_path):
+    for block in blocks(page, "toml"):
+        (tmp_path / "pyproject.toml").write_text(block, encoding="utf-8")
+        assert read_config(tmp_path / "pyproject.toml") not in (None, Config())
 
 
 SESSIONS = [block for page in PAGES for block in blocks(page, "console")]

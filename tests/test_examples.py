@@ -26,6 +26,7 @@ def runs(report):
 def test_example(path):
     report = shardflow.analyze(runpy.run_path(str(path))["build"]())
     assert runs(report) == EXPECTED[path.stem]
+    assert bool(report.findings) == (path.stem == "mistake")
     assert {each.source.file for each in report.collectives} == {f"examples/{path.name}"}
 
 

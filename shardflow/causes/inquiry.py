@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from shardflow.causes.dataflow import Dataflow
-from shardflow.causes.moves import find_moves
-from shardflow.causes.phrases import cause_of, value_name
+from shardflow.causes.moves import Move, find_moves
+from shardflow.causes.phrases import cause_of, moved_name, value_name
 from shardflow.causes.roles import Roles
 from shardflow.model.facts import Facts
 from shardflow.model.values import Cause, Collective, Reshard, Value
@@ -20,6 +20,9 @@ class Inquiry:
 
     def name(self, value: Value) -> str:
         return value_name(self.flow, self.roles, value)
+
+    def name_in(self, move: Move) -> str:
+        return moved_name(self.flow, self.roles, move)
 
     def with_causes(self) -> tuple[tuple[Collective, ...], tuple[Reshard, ...]]:
         of_collective: dict[int, Cause] = {}

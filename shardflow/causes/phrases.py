@@ -33,6 +33,15 @@ def value_name(flow: Dataflow, roles: Roles, value: Value) -> str:
     return f"`{name}`" if name else type_text(value)
 
 
+def moved_name(flow: Dataflow, roles: Roles, move: Move) -> str:
+    """The compiler may move a value that has no name, just ahead of an annotation on one that has."""
+    if move.value is None:
+        return "a value"
+    annotated = [move.demand.anchor.value] if move.demand and move.demand.anchor.value.shape == move.value.shape else []
+    names = [value_name(flow, roles, value) for value in (move.value, *annotated)]
+    return next((name for name in names if name.startswith("`")), names[0])
+
+
 def _assigned_to(flow: Dataflow, value: Value) -> str | None:
     maker = flow.producer.get(value.id)
     if maker is None or maker.phase == "backward" or not (stack := flow.facts.stacks[maker.stack]):
@@ -54,7 +63,9 @@ def split_text(flow: Dataflow, trail: Trail) -> str:
     (value, dim), anchor = trail.places[0], trail.anchor
     where = f" ({anchor.source})" if anchor.equation else ""
     axes = quoted(anchor.spec[trail.dim] or ())
-    return f"{dim_text(flow.values[value], dim)} is split over {axes} by {anchor.text}{where}"
+    if name := flow.values[value].names[dim]:
+        return f"`{name}` is split over {axes} by {anchor.text}{where}"
+    return f"{axes} comes from {anchor.text}{where}"
 
 
 def cause_of(flow: Dataflow, roles: Roles, move: Move) -> Cause:
@@ -70,7 +81,7 @@ def _reason(flow: Dataflow, roles: Roles, move: Move) -> str:
     if move.kind == "sum":
         summed = dim_text(flow.values[move.supply.places[0][0]], move.supply.places[0][1]) if move.supply else None
         return f"{op} sums over {summed}, which is split over {axes}" if summed else f"{op} combines partial results"
-    name = value_name(flow, roles, move.value) if move.value else "a value"
+    name = moved_name(flow, roles, move)
     part = f"{dim_text(move.value, move.dim)} of {name}" if move.value and move.dim is not None else name
     if move.kind == "weight":
         return f"the weight {name} is gathered over {axes} for {op}"

@@ -47,7 +47,8 @@ class Trail(NamedTuple):
 
 def anchors_on(flow: Dataflow, value_id: int) -> Iterator[Anchor]:
     value, maker, note = flow.values[value_id], flow.producer.get(value_id), flow.annotations.get(value_id)
-    by_rules = note is not None and (note.by not in ("names", "name_dims") or value.ruled == value.requested)
+    follows_rules = value.ruled is not None and tuple(axes or () for axes in value.ruled) == value.requested
+    by_rules = note is not None and (note.by not in ("names", "name_dims") or follows_rules)
     names = note.names if note and by_rules else ()
     if value.requested is not None and value_id in flow.inputs:
         yield Anchor(value, value.requested, f"argument `{flow.inputs[value_id].path}`", flow.facts.source, None, names)

@@ -13,7 +13,7 @@ from shardflow.hlo.collectives import Transfer
 from shardflow.hlo.module import Instruction, Module
 from shardflow.join.edges import Edge, edges_of
 from shardflow.join.evidence import Boundary, Evidence
-from shardflow.join.routes import Exit, Route, arrays_of, is_glue, route_of, sums_partial_results
+from shardflow.join.routes import Exit, Route, arrays_of, route_of, sums_partial_results
 from shardflow.join.specs import Specs
 from shardflow.model.mesh import axes_in, overlap
 from shardflow.outline import Outline, Step, Var
@@ -56,7 +56,8 @@ class Attribution:
 
     def place(self, transfer: Transfer) -> Placed:
         instruction = transfer.instruction
-        route, tagged = route_of(instruction), self._step(instruction.tag)
+        tagged = self._step(instruction.tag)
+        route = route_of(instruction, casts=tagged is not None and len(tagged.inputs) > 1)
         by_producer = 'is_spmd_generated="true"' in instruction.text
         placed = Placed(transfer, route, tagged)
         if tagged and not by_producer and self._is_written(transfer, tagged):
@@ -155,7 +156,7 @@ class Attribution:
         """The edge of `step` that the collective serves."""
         route = placed.route
         chain = [placed.transfer.instruction, *route.upstream]
-        source = next((each for each in chain if each.tag not in (step.id, None) or not is_glue(each)), chain[-1])
+        source = next((each for each in chain if each.tag not in (step.id, None)), chain[-1])
         on_result = source.tag == step.id and source.opcode != "parameter" and step is placed.step
         before = arrays_of(route.upstream)
         maker, argument = self._step(source.tag), self._arguments.get(chain[-1])
@@ -167,7 +168,7 @@ class Attribution:
                 2 * (argument in lineage),
                 4 * (self.specs.stored(edge.var, edge.before) in before),
                 2 * edge.changes,
-                2 * (edge.var.stored[0] == placed.transfer.dtype),
+                2 * any(edge.var.stored[0] == array.dtype for array in before),
                 overlap(axes_in(edge.before), placed.transfer.group.axes, self.specs.mesh),
                 (edge.where == "carry") == any(each.leaves_computation for each in route.exits),
             )

@@ -130,11 +130,16 @@ class _Finder:
             )
             for places in itertools.product(range(-1, len(rest)), repeat=len(axes))
         }
-        fitting = [spec for spec in choices if spec != other_side and self.specs.stored(var, spec) in seen]
+        fitting = [spec for spec in choices if spec != other_side and self._fits(var, spec, seen)]
         return fitting[0] if len(fitting) == 1 else None
 
     def _first_fitting(self, var: Var, choices: list[Spec | None], seen: set, *, unlike: Spec | None) -> Spec | None:
-        return next((spec for spec in choices if spec != unlike and self.specs.stored(var, spec) in seen), None)
+        return next((spec for spec in choices if spec != unlike and self._fits(var, spec, seen)), None)
+
+    def _fits(self, var: Var, spec: Spec | None, seen: set) -> bool:
+        """By shape alone, since an equation may cast its operand first."""
+        stored = self.specs.stored(var, spec)
+        return stored is not None and any(stored[1] == shape for _, shape in seen)
 
 
 def _arrays(placed: Placed) -> set:

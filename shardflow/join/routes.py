@@ -56,8 +56,15 @@ def arrays_of(instructions: list[Instruction]) -> set[Array]:
     return {each.arrays[0] for each in instructions if not each.is_tuple}
 
 
-def route_of(collective: Instruction) -> Route:
-    return Route(_upstream(collective), *follow(collective, {collective.tag, None}))
+def is_own_cast(instruction: Instruction, tag: int | None) -> bool:
+    """Whether this is the cast that an equation, such as a product of mixed types, makes of its own operand."""
+    source = instruction.operands[0] if instruction.opcode == "convert" and instruction.tag == tag else None
+    return source is not None and source.tag != tag
+
+
+def route_of(collective: Instruction, *, casts: bool) -> Route:
+    """With `casts`, the way back passes through the equation's own."""
+    return Route(_upstream(collective, casts=casts), *follow(collective, {collective.tag, None}))
 
 
 def follow(start: Instruction, tags: set[int | None]) -> tuple[list[Instruction], list[Exit]]:
@@ -76,9 +83,11 @@ def follow(start: Instruction, tags: set[int | None]) -> tuple[list[Instruction]
     return reached, exits
 
 
-def _upstream(collective: Instruction) -> list[Instruction]:
+def _upstream(collective: Instruction, *, casts: bool) -> list[Instruction]:
     chain, current = list[Instruction](), collective
-    while current.operands and is_glue(current) and len(chain) < 40:
+    while (
+        current.operands and (is_glue(current) or (casts and is_own_cast(current, collective.tag))) and len(chain) < 40
+    ):
         current = _data_operand(current)
         chain.append(current)
     return chain

@@ -1,0 +1,1 @@
+"""Reproductions of publicly reported faults, and textbook programs. The `# culprit` comments are model-labelled."""

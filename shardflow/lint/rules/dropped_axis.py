@@ -10,7 +10,7 @@ weight that is gathered by its own constraint is only info.
 
 ```python
 def fn(x, w):
-    hidden = lax.with_sharding_constraint(x @ w, P(None, "model"))  # expect: SF404
+    hidden = lax.with_sharding_constraint(x @ w, P(None, "model"))  # expect: SF402
     return jnp.tanh(hidden)
 
 
@@ -37,7 +37,7 @@ from shardflow.model.mesh import Axes, axes_in, format_spec, overlap, without
 from shardflow.model.sizes import format_bytes
 from shardflow.model.values import Equation
 
-CODE, SEVERITY = "SF404", "warning"
+CODE, SEVERITY = "SF402", "warning"
 
 
 def check(subject: Subject) -> Iterator[Draft]:
@@ -64,7 +64,7 @@ def _finding(subject: Subject, move: Move, demand: Trail, axes: Axes) -> Draft:
     dim = rival.places[0][1] if rival else demand.dim
     name = anchor.names[dim] if anchor.names else None
     mended = tuple((*(old or ()), *axes) if index == dim else old for index, old in enumerate(anchor.spec))
-    gathered = f"{subject.name(move.value)} is gathered ({format_bytes(move.size)} on each device)"
+    gathered = f"{subject.name_in(move)} is gathered ({format_bytes(move.size)} on each device)"
     draft = about(
         subject,
         move,

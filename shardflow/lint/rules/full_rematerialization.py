@@ -7,7 +7,7 @@ new shard out of that. XLA logs this as "involuntary full rematerialization".
 
 ```python
 def fn(volume):
-    return lax.with_sharding_constraint(volume, P(None, None, ("model", "data")))  # expect: SF402
+    return lax.with_sharding_constraint(volume, P(None, None, ("model", "data")))  # expect: SF404
 
 
 args = (array((256, 256, 256), "data", "model"),)
@@ -28,7 +28,7 @@ from shardflow.lint.draft import Draft, Subject, about, blame_the_annotation
 from shardflow.model.mesh import Spec, axes_in, format_spec, local_shape
 from shardflow.model.sizes import bytes_of, format_bytes
 
-CODE, SEVERITY = "SF402", "warning"
+CODE, SEVERITY = "SF404", "warning"
 
 
 def check(subject: Subject) -> Iterator[Draft]:
@@ -43,7 +43,7 @@ def check(subject: Subject) -> Iterator[Draft]:
         draft = about(
             subject,
             move,
-            f"{subject.name(value)} is gathered whole on its way from {format_spec(before)} to {format_spec(after)} "
+            f"{subject.name_in(move)} is gathered whole on its way from {format_spec(before)} to {format_spec(after)} "
             f"({format_bytes(move.size)} on each device, for a shard of {format_bytes(shard)})",
             f"move one axis at a time: constrain it to {format_spec(halfway)} first"
             if halfway

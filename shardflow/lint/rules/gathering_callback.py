@@ -38,7 +38,7 @@ def check(subject: Subject) -> Iterator[Draft]:
             yield about(
                 subject,
                 move,
-                f"a callback moves all of {subject.name(move.value)} through one device ({format_bytes(move.size)})",
+                f"a callback moves all of {subject.name_in(move)} through one device ({format_bytes(move.size)})",
                 "reduce the array first, or call it inside `jax.shard_map` to pass it shard by shard",
                 "the host sees whole arrays",
             )

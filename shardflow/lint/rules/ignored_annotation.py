@@ -17,7 +17,7 @@ args = (array((50257, 256), None, "data"),)
 
 ```python
 def fn(table):
-    return lax.with_sharding_constraint(jnp.pad(0.02 * table, ((0, 3), (0, 0))), P("data"))
+    return lax.with_sharding_constraint(0.02 * table, P(None, "data"))
 ```
 """
 

@@ -46,6 +46,6 @@ def check(subject: Subject) -> Iterator[Draft]:
             if move.equation.primitive == "split"
             else f"keep {axes} on the major part of what is merged or split: transpose first, or do not reshape"
         )
-        message = f"{op_text(move.equation)} cuts across the shards of {subject.name(move.value)}"
+        message = f"{op_text(move.equation)} cuts across the shards of {subject.name_in(move)}"
         sent = f" ({format_bytes(move.traffic)} sent by each device)"
         yield about(subject, move, message + sent, advice, f"{dim} is split over {axes}")

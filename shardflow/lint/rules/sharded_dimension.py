@@ -43,7 +43,7 @@ def check(subject: Subject) -> Iterator[Draft]:
         if move.equation.primitive in CALLBACKS:
             continue
         verb = "gathers all of" if move.gathers else "shuffles"
-        message = f"{op_text(move.equation)} {verb} {subject.name(move.value)} over {quoted(move.axes)}"
+        message = f"{op_text(move.equation)} {verb} {subject.name_in(move)} over {quoted(move.axes)}"
         label = f"needs the whole of {dim_text(move.value, move.dim)}"
         draft = about(subject, move, f"{message} ({format_bytes(move.size)} on each device)", _help(move), label)
         sorts.update(dict.fromkeys((each.id for each in move.equation.outputs), draft))

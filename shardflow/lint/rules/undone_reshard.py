@@ -59,7 +59,7 @@ def check(subject: Subject) -> Iterator[Draft]:
             draft = about(
                 subject,
                 there,
-                f"{subject.name(there.value)} is moved from {format_spec(first.before)} to {format_spec(first.after)} "
+                f"{subject.name_in(there)} is moved from {format_spec(first.before)} to {format_spec(first.after)} "
                 f"and back ({format_bytes(there.traffic + back.traffic)} sent by each device)",
                 f"remove this annotation, or make it {format_spec(first.before)}",
                 "nothing needs this layout",

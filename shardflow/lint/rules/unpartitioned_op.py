@@ -43,7 +43,7 @@ def check(subject: Subject) -> Iterator[Draft]:
             message = f"{op} is not drawn shard by shard: devices exchange up to {size} of random bits"
             advice = "turn `jax_threefry_partitionable` on, or draw in `jax.shard_map` with a key for each shard"
         else:
-            message = f"{op} gathers {subject.name(move.value)} over {quoted(move.axes)} ({size} on each device)"
+            message = f"{op} gathers {subject.name_in(move)} over {quoted(move.axes)} ({size} on each device)"
             spec = format_spec(move.value.spec)
             advice = (
                 f"call it inside `jax.shard_map(..., in_specs={spec}, out_specs=...)`, so each device does its part"

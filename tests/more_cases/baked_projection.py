@@ -1,0 +1,43 @@
+"""A random projection made with NumPy is captured by the function, so each device's program carries all of it."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+REPRODUCES_ON = ("0.10",)
+
+
+def abstract(mesh, shape, spec, dtype=jnp.float32):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+
+
+def build():
+    """Return (fn, args, mesh)."""
+    mesh = jax.make_mesh((8,), ("part",), axis_types=(AxisType.Auto,) * 1)
+    arg = partial(abstract, mesh)
+    signal = arg((256, 4096), P(None, "part"))
+    basis = np.random.default_rng(3).standard_normal((4096, 4096), dtype=np.float32)
+
+    def features(signal):
+        phases = signal @ basis  # culprit
+        return jnp.cos(phases)
+
+    return features, (signal,), mesh
+
+
+def build_fixed():
+    """Same maths without the waste."""
+    mesh = jax.make_mesh((8,), ("part",), axis_types=(AxisType.Auto,) * 1)
+    arg = partial(abstract, mesh)
+    signal = arg((256, 4096), P(None, "part"))
+    basis = arg((4096, 4096), P("part", None))
+
+    def features(signal, basis):
+        phases = signal @ basis
+        return jnp.cos(phases)
+
+    return features, (signal, basis), mesh
