@@ -15,11 +15,13 @@ from shardflow.compiler.process import start_compiler
 from shardflow.config import Config, as_config
 from shardflow.errors import ShardflowError
 from shardflow.files import StrPath
+from shardflow.hardware import as_hardware
 from shardflow.join.assemble import join
 from shardflow.join.evidence import Boundary
 from shardflow.judgement import judged
 from shardflow.lint.catalog import check_selectors
 from shardflow.naming import output_names
+from shardflow.pauses import collector_paused
 from shardflow.program import Program, replaced
 from shardflow.report import Report
 
@@ -32,13 +34,14 @@ def analyze(
     kwargs: Mapping[str, Any] | None = None,
     names: Any = None,
     axis_rules: Any = None,
+    hardware: str | None = None,
     config: Config | StrPath | None = None,
     **jit_options: Any,
 ) -> Report:
     """Work out how `fn(*args)` is sharded on `mesh` and what it communicates, without running it.
 
     Args:
-        fn: A plain or jitted function, or a `Program`.
+        fn: A plain, jitted or framework-jitted function, the result of `jax.jit(f).trace(...)`, or a `Program`.
         *args: Pytrees of arrays, NumPy arrays, `jax.ShapeDtypeStruct`s and scalars. Only their types are read.
         mesh: A `Mesh`, an `AbstractMesh` or a dict such as `{"data": 64, "model": 8}`. It needs no devices. By
             default it is the arguments' mesh, or else the one in force.
@@ -46,6 +49,7 @@ def analyze(
         names: For each positional argument, None or its pytree with a tuple of names for each array.
         axis_rules: A dict, or Flax's pairs, from names to mesh axes. It shards the named arguments that have no
             sharding of their own.
+        hardware: A chip such as `"tpu-v5p"` or `"h100"`, to lower for and to show to the program. By default the CPU.
         config: A `Config`, or the path of a TOML file. No `pyproject.toml` is looked for.
         **jit_options: `in_shardings` and `out_shardings` (shardings or bare `PartitionSpec`s), `static_argnums`,
             `static_argnames`, `donate_argnums` and `donate_argnames`, as for `jax.jit`.
@@ -57,25 +61,34 @@ def analyze(
         fn = Program(fn, *args, kwargs=kwargs, names=names, axis_rules=axis_rules, **jit_options)
     elif args or kwargs or names or axis_rules or jit_options:
         raise ShardflowError("A Program has its own arguments and names. They cannot be given again with it.")
-    program = replaced(fn, mesh=mesh, config=None if config is None else as_config(config))
-    settings = program.config or Config()
+    settings = (fn.config or Config()) if config is None else as_config(config)
     check_selectors(settings)
-    if program.mesh is None:
-        program = replaced(program, mesh=settings.mesh)
+    program = replaced(
+        fn,
+        mesh=next((each for each in (mesh, fn.mesh, settings.mesh) if each is not None), None),
+        hardware=(fn.hardware or settings.hardware) if hardware is None else as_hardware(hardware),
+    )
     return judged(facts_of(program), settings)[0]
 
 
 def facts_of(program: Program) -> Report:
-    """A report with no causes and no findings yet."""
+    """A report with no causes and no findings yet. While XLA works, this process does what does not wait on it."""
     with start_compiler() as compiler:
         captured = capture(program)
-        lowered = captured.lowered
+        outline, lowered, hardware = captured.outline, captured.lowered, captured.hardware
         progress.stage(f"Partitioning for {lowered.job.devices:,} devices")
-        partitioned = compiler.partition(lowered.job) if lowered.job.devices > 1 else None
-
-    progress.stage("Reading the partitioned program")
-    found = join(captured.outline, captured.mesh, Boundary(lowered.parameters, lowered.first_result), partitioned)
-    return Report(jax=jax.__version__, platform="cpu", constants_baked=lowered.constants_baked, findings=(), **found)
+        dumps = compiler.submit(lowered.job) if lowered.job.devices > 1 else None
+        with collector_paused():
+            found = join(outline, captured.mesh, Boundary(lowered.parameters, lowered.first_result), dumps)
+    return Report(
+        jax=jax.__version__,
+        platform=hardware.platform if hardware else "cpu",
+        hardware=hardware.name if hardware else None,
+        basis="trace",
+        constants_baked=lowered.constants_baked,
+        findings=(),
+        **found,
+    )
 
 
 def eval_names(

@@ -12,6 +12,7 @@ from typing import Any
 
 from shardflow.errors import ShardflowError, did_you_mean
 from shardflow.files import StrPath, read_text
+from shardflow.hardware import Hardware, as_hardware
 from shardflow.model.mesh import checked_mesh, parse_mesh
 from shardflow.model.sizes import parse_bytes
 from shardflow.model.values import COLLECTIVE_KINDS, SEVERITIES
@@ -101,6 +102,7 @@ class Target(_Table):
     mesh: dict[str, int] | None = _setting(_mesh)
     meshes: tuple[dict[str, int], ...] = _setting(_list_of(_mesh), ())
     devices: int | None = _setting(_count)
+    hardware: Hardware | None = _setting(as_hardware)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -145,6 +147,7 @@ class Config(_Table):
     mesh: dict[str, int] | None = _setting(_mesh)
     meshes: tuple[dict[str, int], ...] = _setting(_list_of(_mesh), ())
     devices: int | None = _setting(_count)
+    hardware: Hardware | None = _setting(as_hardware)
     wrappers: tuple[str, ...] = _setting(_list_of(_text), ())
     select: tuple[str, ...] | None = _setting(_list_of(_text))
     extend_select: tuple[str, ...] = _setting(_list_of(_text), ())

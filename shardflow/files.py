@@ -12,10 +12,14 @@ from shardflow.errors import ShardflowError
 
 StrPath = str | os.PathLike[str]
 
+LARGEST_FILE = 2**30
+
 
 def read_text(path: StrPath) -> str:
     """The text of a UTF-8 or UTF-16 file, without its byte order mark."""
     try:
+        if Path(path).stat().st_size > LARGEST_FILE:
+            raise ShardflowError(f"{path} is larger than 1 GiB, which is the limit. Leave large constants out of it.")
         data = Path(path).read_bytes()
     except FileNotFoundError:
         raise ShardflowError(f"{path} does not exist. Check the path.") from None

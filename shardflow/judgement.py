@@ -12,15 +12,17 @@ from shardflow.lint.review import Review, review, stale
 from shardflow.model.facts import Facts
 from shardflow.model.globs import path_matches
 from shardflow.model.values import Frame, Source
+from shardflow.pauses import collector_paused
 
 F = TypeVar("F", bound=Facts)
 
 
 def judged(facts: F, config: Config) -> tuple[F, Review]:
     facts = _past_wrappers(facts, config.wrappers)
-    subject = Subject(facts, config)
-    collectives, reshards = subject.with_causes()
-    result = review(subject)
+    with collector_paused():
+        subject = Subject(facts, config)
+        collectives, reshards = subject.with_causes() if facts.basis == "trace" else (facts.collectives, ())
+        result = review(subject)
     findings = (*result.findings, *stale([result], config))
     return dataclasses.replace(facts, collectives=collectives, reshards=reshards, findings=findings), result
 

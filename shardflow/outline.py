@@ -89,6 +89,7 @@ class Outline:
     annotations: list[Annotation] = field(default_factory=list)
     code: dict[str, str] = field(default_factory=dict)
     ignores: tuple[Ignore, ...] = ()
+    platform_reads: tuple[Source, ...] = ()
     given_rules: tuple[AxisRule, ...] = ()
     framework_rules: tuple[AxisRule, ...] = ()
 

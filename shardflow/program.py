@@ -9,6 +9,7 @@ from typing import Any
 from shardflow.config import Config, as_config
 from shardflow.errors import ShardflowError, did_you_mean
 from shardflow.files import StrPath
+from shardflow.hardware import Hardware, as_hardware
 from shardflow.model.names import axis_rules_from
 from shardflow.model.values import AxisRule
 
@@ -32,6 +33,7 @@ class Program:
     kwargs: Mapping[str, Any]
     names: Any
     axis_rules: tuple[AxisRule, ...]
+    hardware: Hardware | None
     config: Config | None
     jit_options: Mapping[str, Any]
 
@@ -44,10 +46,11 @@ class Program:
         kwargs: Mapping[str, Any] | None = None,
         names: Any = None,
         axis_rules: Any = None,
+        hardware: str | None = None,
         config: Config | StrPath | None = None,
         **jit_options: Any,
     ) -> None:
-        if not callable(fn):
+        if not callable(fn) and not hasattr(fn, "traced"):  # what `nnx.jit(f).trace` gives
             raise ShardflowError(
                 f"Expected a function to analyse, and got {type(fn).__name__}. Pass `fn`, not `fn(x)`."
             )
@@ -55,13 +58,16 @@ class Program:
             raise ShardflowError(f"`kwargs` should be a dict of keyword arguments, and is {type(kwargs).__name__}.")
         for option in jit_options:
             if option not in JIT_OPTIONS:
-                hint = did_you_mean(option, (*JIT_OPTIONS, "mesh", "kwargs", "names", "axis_rules", "config"))
+                hint = did_you_mean(
+                    option, (*JIT_OPTIONS, "mesh", "kwargs", "names", "axis_rules", "hardware", "config")
+                )
                 raise ShardflowError(
                     f"There is no option `{option}`.{hint} The function's own keyword arguments go in `kwargs={{...}}`."
                 )
         vars(self).update(fn=fn, args=args, mesh=mesh, kwargs=dict(kwargs or {}), jit_options=jit_options)
         vars(self).update(names=names, axis_rules=() if axis_rules is None else axis_rules_from(axis_rules))
         vars(self).update(config=None if config is None else as_config(config))
+        vars(self).update(hardware=None if hardware is None else as_hardware(hardware))
 
     def __repr__(self) -> str:
         return f"Program({getattr(self.fn, '__name__', type(self.fn).__name__)}, {len(self.args)} arguments)"

@@ -87,9 +87,13 @@ def to_json(report: Report) -> str:
 
 def load(path: StrPath) -> Report:
     """Read a report that `Report.save` or `shardflow analyze --format json` wrote."""
+    return from_json(read_text(path), path)
+
+
+def from_json(text: str, path: StrPath) -> Report:
     again = "Write it again with `shardflow analyze TARGET -o FILE.json`."
     try:
-        data = json.loads(read_text(path))
+        data = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ShardflowError(f"{path} is damaged, or is not JSON: {error}. {again}") from None
     version = data.get("format") if isinstance(data, dict) else None

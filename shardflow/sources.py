@@ -7,6 +7,7 @@ import functools
 import inspect
 import linecache
 import os
+import re
 import sysconfig
 import traceback
 from collections import defaultdict
@@ -37,12 +38,20 @@ class Sources:
             self._paths[filename] = None if _is_library(filename) else display_path(filename)
         return self._paths[filename]
 
+    def learn(self, other: Sources) -> None:
+        self._paths |= other._paths
+
     def definition_of(self, fn: Any) -> Frame:
         """The `def` of `fn`, through decorators and partial applications. For a library's, the user's current line."""
+        if place := getattr(fn, "defined_at", None):
+            return Frame(self.user_path(place[0]) or display_path(place[0]), place[1], fn.__name__)
         code = _code_of(fn)
         if code is None or not self.user_path(code.co_filename):
             for frame, line in traceback.walk_stack(inspect.currentframe()):
-                if frame.f_globals.get("__package__") == "shardflow.cli":  # what is above it is not the user's
+                if frame.f_globals.get("__package__") in (
+                    "shardflow.cli",
+                    "shardflow.run",
+                ):  # what is above it is not the user's
                     break
                 if path := self.user_path(frame.f_code.co_filename):
                     return Frame(path, line, frame.f_code.co_name)
@@ -66,6 +75,9 @@ class Sources:
 
     def describe(self, error: BaseException) -> str:
         """An exception as Python prints it, with only the user's frames."""
+        return f"{self.frames_of(error)}{type(error).__name__}: {error}".rstrip()
+
+    def frames_of(self, error: BaseException) -> str:
         frames = [
             f'  File "{path}", line {frame.lineno}, in {frame.name}\n' + (f"    {frame.line}\n" if frame.line else "")
             for frame in traceback.extract_tb(error.__traceback__)
@@ -73,7 +85,7 @@ class Sources:
         ]
         if len(frames) > 20:
             frames[10:-10] = [f"  ... {len(frames) - 20} more frames\n"]
-        return f"{''.join(frames)}{type(error).__name__}: {error}".rstrip()
+        return "".join(frames)
 
 
 @contextlib.contextmanager
@@ -99,6 +111,12 @@ def display_path(filename: str) -> str:
         return Path(os.path.relpath(path, root)).as_posix()
     except ValueError:  # on another drive
         return path.as_posix()
+
+
+def is_foreign_library(filename: str) -> bool:
+    """The same for a path that may be from another machine."""
+    in_standard_library = re.search(r"/lib/python3\.\d+/(?!(site|dist)-packages/)", filename)
+    return bool(in_standard_library) or _is_library(filename.replace("\0", ""))
 
 
 def _installed_part(path: Path) -> tuple[str, ...]:

@@ -11,7 +11,8 @@ from tests.programs import ROOT
 LAYERS = [
     "__init__ __main__",
     "cli",
-    "analysis testing",
+    "run",
+    "analysis testing dumps",
     "report arrays judgement",
     "render lint",
     "graph join capture causes",
@@ -19,11 +20,11 @@ LAYERS = [
     "compiler outline",
     "hlo sources program",
     "dims config comments",
-    "model files progress",
+    "model files progress hardware pauses",
     "errors",
 ]
-WITH_JAX = {"analysis", "arrays", "capture", "compiler.worker"}
-WITH_PRIVATE_APIS = {"capture.internals", "capture.lowering", "compiler.worker"}
+WITH_JAX = {"analysis", "arrays", "capture", "cli.environment", "compiler.worker", "run.stand_ins"}
+WITH_PRIVATE_APIS = {"capture.internals", "capture.lowering", "compiler.worker", "run.stand_ins"}
 
 LEVELS = {name: level for level, row in enumerate(LAYERS) for name in row.split()}
 MODULES = {

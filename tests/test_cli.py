@@ -95,7 +95,7 @@ def test_each_yielded_program_is_analysed_while_the_target_waits(project):
         (["src/neighbour.py"], "Name the function"),
         (["no.such.module:build"], "There is no module `no.such.module`"),
         (["missing.json"], "missing.json does not exist"),
-        (["pyproject.toml"], "is not JSON"),
+        (["pyproject.toml"], "is not a report, HLO text or StableHLO text"),
         (["src/targets.py:total"], "needs the argument `x`"),
         (["src/targets.py:abstract"], "takes a mesh, and none is given"),
         (["src/targets.py:wrong"], "gave a function. It should return or yield"),

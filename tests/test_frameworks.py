@@ -175,3 +175,19 @@ def test_logical_names_with_a_short_spec_and_a_sharded_vmap():
 def test_a_haliax_output_has_its_own_names():
     x = hax.ones((hax.Axis("batch", 8), hax.Axis("mlp", 8)))
     assert shardflow.eval_names(lambda x: (x * 2).rename({"mlp": "embed"}), x) == ("batch", "embed")
+
+
+def test_a_traced_function():
+    def step(params, x, *, scale=1.0):
+        return {"w": params["w"] - scale * x.T @ x}
+
+    args = {"w": array((8, 8), None, "model")}, array((64, 8), "data")
+    fn = jax.jit(step, donate_argnums=0, out_shardings=NamedSharding(MESH, P("data")))
+    direct, traced = shardflow.analyze(fn, *args), shardflow.analyze(fn.trace(*args))
+    assert [(c.kind, c.bytes, c.source) for c in traced.collectives] == [
+        (c.kind, c.bytes, c.source) for c in direct.collectives
+    ]
+    assert (traced.name, traced.source, traced.inputs) == (direct.name, direct.source, direct.inputs)
+    assert [(port.path, port.spec) for port in traced.outputs] == [("result['w']", (DATA, ()))]
+    for fn, args, _ in nnx_case.target():
+        assert len(equations(shardflow.analyze(fn.trace(*args)), "dot_general")) == 5

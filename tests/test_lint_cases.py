@@ -10,7 +10,7 @@ import pytest
 import shardflow
 from shardflow.testing import assert_no_findings
 from tests import cases, more_cases, transformer
-from tests.programs import MESH, ROOT
+from tests.programs import ROOT
 
 MODULES = {
     entry.name: importlib.import_module(f"{package.__name__}.{entry.name}")
@@ -48,7 +48,8 @@ def test_a_clean_program(name):
 
 
 def test_the_transformer_is_clean():
-    fn, args = transformer.train_step(MESH, 4, scan=True)
+    mesh = jax.sharding.AbstractMesh((32, 8), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)
+    fn, args = transformer.train_step(mesh, 4, scan=True)
     assert shardflow.analyze(fn, *args).findings == ()
 
 

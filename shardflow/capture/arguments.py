@@ -32,9 +32,11 @@ class Call:
     was_jitted: bool = False
     purified: bool = False
     """Whether the function returns the inputs that it changed, after its result."""
+    context_mesh: Any = None
 
     def shardings(self) -> Iterator[Any]:
         yield from map(declared_sharding, filter(is_array_like, jax.tree.leaves((self.args, dict(self.kwargs)))))
+        yield self.context_mesh
         yield from jax.tree.leaves([self.options.get(name) for name in _SHARDING_OPTIONS])
 
     @cached_property

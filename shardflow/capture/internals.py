@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax._src import core, pjit, source_info_util
+from jax._src import core, pjit, source_info_util, xla_bridge
 from jax._src import mesh as mesh_lib
 from jax._src.interpreters import partial_eval
+from jax._src.lib import xla_client
 from jax._src.sharding_impls import UnspecifiedValue
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
@@ -19,6 +20,16 @@ CONSTRAINTS = (
     (pjit.reshard_p, pjit.reshard, "dst_sharding"),
 )
 """Each primitive that lays a value out, the function that users call for it, and its parameter for the layout."""
+
+DEVICE_TYPES = (
+    (xla_client.Device, ("platform", "device_kind", "num_cores")),
+    (xla_client.Client, ("platform",)),
+    (mesh_lib.AbstractDevice, tuple({"platform", "device_kind", "num_cores"} & vars(mesh_lib.AbstractDevice).keys())),
+)
+"""The types that say what the hardware is, with those attributes."""
+JIT_MAKER = pjit, "make_jit"
+BACKEND_STARTER = xla_bridge, "backends"
+BACKEND_CHOOSER = xla_bridge, "get_backend"
 
 
 def is_tracing() -> bool:
@@ -82,6 +93,10 @@ def unwrap_jit(fn: Any) -> tuple[Any, dict[str, Any]]:
 
 
 _JITTED = type(jax.jit(lambda: None))
+
+
+def context_mesh_of(traced: Any) -> Mesh | AbstractMesh | None:
+    return traced._params.get("ctx_mesh")
 
 
 def is_unspecified(sharding: Any) -> bool:

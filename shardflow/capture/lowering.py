@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import io
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import custom_partitioning
-from jax._src.debugging import inspect_sharding_p
+from jax._src import callback, custom_partitioning, debugging, xla_bridge
 from jax._src.interpreters import mlir, pxla
 
 from shardflow.capture.internals import TracedProgram
 from shardflow.compiler.job import Job
+from shardflow.hardware import Hardware
 from shardflow.sources import blaming_user_code
 
 _LARGE_CONSTANT = 16 * 2**20
@@ -35,14 +36,15 @@ class Lowered:
         return not jax.config.jax_use_simplified_jaxpr_constants
 
 
-def lower(program: TracedProgram, tagged_jaxpr: Any, axis_names: tuple[str, ...]) -> Lowered:
+def lower(program: TracedProgram, tagged_jaxpr: Any, axis_names: tuple[str, ...], hardware: Hardware | None) -> Lowered:
+    platform = hardware.lowering_platform if hardware else "cpu"
     try:
         program.substitute(_without_large_constants(tagged_jaxpr))
-        lowering = _lower(program)
+        lowering = _lower(program, platform)
     except Exception:
         # The tagged copy has no tracebacks. The original fails in the same way, and says on which line.
         program.substitute(program.jaxpr)
-        _lower(program)
+        _lower(program, platform)
         raise
     facts = lowering.compile_args
     tokens, constants = len(facts["ordered_effects"]), len(getattr(lowering, "const_args", ()))
@@ -67,11 +69,37 @@ def _call_partitioner(hook: str, *arguments: Any) -> Any:
         return getattr(custom_partitioning, f"_custom_partitioning_{hook}")(*arguments)
 
 
-def _lower(program: TracedProgram) -> Any:
+def _as_on_cpu(rule: Any) -> Any:
+    """A host callback cannot be lowered for a backend that is absent. It is partitioned alike on each."""
+
+    def lower(context: Any, *operands: Any, **params: Any) -> Any:
+        module = context.module_context
+        kept = module.platforms, module.backend
+        module.platforms, module.backend = ("cpu",), xla_bridge.get_backend("cpu")
+        try:
+            return rule(context, *operands, **params)
+        finally:
+            module.platforms, module.backend = kept
+
+    return lower
+
+
+_CALLBACKS_AS_ON_CPU = (
+    (callback.io_callback_p, _as_on_cpu(callback.io_callback_lowering)),
+    (callback.pure_callback_p, _as_on_cpu(callback.pure_callback_lowering)),
+    (debugging.debug_callback_p, _as_on_cpu(debugging.debug_callback_lowering)),
+    (debugging.debug_print_p, _as_on_cpu(debugging.debug_print_lowering_rule)),
+)
+
+
+def _lower(program: TracedProgram, platform: str) -> Any:
     # `inspect_array_sharding` would call back into Python from the partitioner. It changes no sharding.
-    rules: Any = ((inspect_sharding_p, lambda *_, **__: []),)
+    rules: Any = ((debugging.inspect_sharding_p, lambda *_, **__: []),)
+    rules += () if platform == "cpu" else _CALLBACKS_AS_ON_CPU
     parameters = mlir.LoweringParameters(override_lowering_rules=rules)
-    return program.traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters)._lowering
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")  # the lint says so, with a line
+        return program.traced.lower(lowering_platforms=(platform,), _private_parameters=parameters)._lowering
 
 
 def _without_large_constants(jaxpr: Any) -> Any:

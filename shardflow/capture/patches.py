@@ -1,4 +1,4 @@
-"""Replacing an attribute for the length of a trace, for the tracing thread alone."""
+"""Replacing an attribute for a while, by default for one thread alone."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ _ABSENT = object()
 
 
 @contextlib.contextmanager
-def intercepting(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Call `replacement(original, *args, **kwargs)` in place of `owner.name`, if it has such a function."""
+def intercepting(owner: Any, name: str, replacement: Callable[..., Any], *, everywhere: bool = False) -> Iterator[None]:
+    """Call `replacement(original, *args, **kwargs)` for `owner.name`. With `everywhere`, in all threads."""
     original, own, thread = getattr(owner, name, None), vars(owner).get(name, _ABSENT), threading.get_ident()
     if original is None:
         yield
@@ -20,7 +20,7 @@ def intercepting(owner: Any, name: str, replacement: Callable[..., Any]) -> Iter
     active = True  # a module that is imported meanwhile may keep the patch under a name of its own
 
     def patched(*args: Any, **kwargs: Any) -> Any:
-        if active and threading.get_ident() == thread:
+        if active and (everywhere or threading.get_ident() == thread):
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 

@@ -20,10 +20,14 @@ from shardflow.capture.internals import ambient_mesh, is_tracing
 from shardflow.capture.lowering import Lowered, lower
 from shardflow.capture.meshes import JaxMesh, as_jax_mesh, choose_mesh, in_force, meshes_in, same_axes, with_types_of
 from shardflow.capture.outlining import Trace, outline_of, trace
+from shardflow.capture.platforms import Pose, posing
+from shardflow.capture.pretraced import as_traced, call_of_traced
 from shardflow.capture.specs import sizes_of
 from shardflow.errors import ShardflowError
+from shardflow.hardware import Hardware
 from shardflow.model.mesh import format_mesh
 from shardflow.outline import Outline
+from shardflow.pauses import collector_paused
 from shardflow.program import Program
 from shardflow.sources import Sources, blaming_user_code
 
@@ -45,12 +49,13 @@ class Captured:
     mesh: dict[str, int]
     outline: Outline
     lowered: Lowered
+    hardware: Hardware | None
 
 
 def capture(program: Program) -> Captured:
     if is_tracing():
         raise ShardflowError("A program cannot be analysed from inside jit, grad or vmap. Call shardflow outside them.")
-    with _afresh():
+    with _afresh(), posing(program.hardware):
         return _Tracer(program).capture()
 
 
@@ -73,7 +78,8 @@ def _afresh() -> Iterator[None]:
 
 class _Tracer:
     def __init__(self, program: Program) -> None:
-        self.program, self.call, self.sources, self.ambient = program, call_of(program), Sources(), ambient_mesh()
+        self.program, self.sources, self.ambient = program, Sources(), ambient_mesh()
+        self.call = call_of_traced(traced, program) if (traced := as_traced(program.fn)) else call_of(program)
         self.own = meshes_in(self.call.shardings())
 
     def chosen_mesh(self) -> JaxMesh | None:
@@ -104,16 +110,15 @@ class _Tracer:
 
     def _capture_on(self, mesh: JaxMesh) -> Captured:
         sizes = sizes_of(mesh)
-        with _afresh(), in_force(mesh, self.ambient) as concrete:
+        with _afresh(), in_force(mesh, self.ambient) as concrete, posing(None) as pose:
             progress.stage("Tracing")
             traced = trace(self.program, self.call, concrete, self.sources)
             progress.stage("Lowering")
-            outline, tagged = outline_of(traced, self.program, self.sources)
-            lines = [outline.definition.source, *(each.source for each in outline.annotations)]
-            lines += {frame.source for stack in outline.stacks for frame in stack}
-            outline.code, outline.ignores = self.sources.quote(lines)
-            with blaming_user_code("The function could not be lowered."):
-                lowered = lower(traced.program, tagged, tuple(sizes))
+            with collector_paused():
+                outline, tagged = outline_of(traced, self.program, self.sources)
+                with blaming_user_code("The function could not be lowered." + _kernel_hint(outline, pose.hardware)):
+                    lowered = lower(traced.program, tagged, tuple(sizes), pose.hardware)
+        _quote_sources(outline, pose, self.sources)
         if lowered.job.devices != math.prod(sizes.values()):
             raise ShardflowError(
                 f"JAX lowered the function for {lowered.job.devices} devices, and the mesh {format_mesh(sizes)} has "
@@ -121,7 +126,7 @@ class _Tracer:
             )
         if any(not same_axes(inner, mesh) for inner in _meshes_inside(traced.program.jaxpr)):
             raise ShardflowError("The function uses a second mesh. Put all of its shardings on one.")
-        return Captured(sizes, outline, lowered)
+        return Captured(sizes, outline, lowered, pose.hardware)
 
     def _closed_over(self) -> JaxMesh:
         """The mesh of a program that shows one only in its body."""
@@ -148,6 +153,27 @@ class _Tracer:
                 if not (echo or stand_in or inner is tried or inner is tried.abstract_mesh):
                     return inner
         return None
+
+
+def _kernel_hint(outline: Outline, hardware: Hardware | None) -> str:
+    kernel = next((step for step in outline.steps if step.primitive == "pallas_call"), None)
+    if kernel is None or hardware:
+        return ""
+    return (
+        f" It has a Pallas kernel, at {outline.source_of(kernel)}. If that is for a TPU or a GPU, name the hardware, "
+        "such as `--hardware tpu-v5p`."
+    )
+
+
+def _quote_sources(outline: Outline, pose: Pose, sources: Sources) -> None:
+    lines = [outline.definition.source, *(each.source for each in outline.annotations)]
+    lines += {frame.source for stack in outline.stacks for frame in stack}
+    sources.learn(pose.sources)
+    outline.code, outline.ignores = sources.quote([*lines, *pose.reads])
+    # JAX's own functions branch on the platform too, and to the same effect on each.
+    branches = (outline.source_of(step) for step in outline.steps if step.primitive == "platform_index")
+    written = [source for source in branches if "platform_dependent" in outline.code.get(str(source), "")]
+    outline.platform_reads = () if pose.hardware else tuple(dict.fromkeys([*pose.reads, *written]))
 
 
 def _meshes_inside(jaxpr: Any) -> list[JaxMesh]:

@@ -15,6 +15,7 @@ from shardflow.capture.frames import Stacks, Where
 from shardflow.capture.internals import CONSTRAINTS, name_stack_parts, partitioning_rule, tagged
 from shardflow.capture.specs import VarMaker, request_of
 from shardflow.dims.lookup import rule_of
+from shardflow.dims.rule import DimRule
 from shardflow.dims.table import Op
 from shardflow.hlo.module import TAG
 from shardflow.model.mesh import Axes, Mesh
@@ -28,6 +29,7 @@ _REQUEST_PARAMS = {primitive.name: param for primitive, _, param in CONSTRAINTS}
 class Walker:
     def __init__(self, outline: Outline, mesh: Mesh, sources: Sources, notes: Mapping[str, Note]) -> None:
         self.outline, self.mesh, self._notes = outline, mesh, notes
+        self._rules: dict[Any, DimRule | None] = {}
         self._places: list[Where] = []
         self.var = VarMaker(mesh, outline.vars)
         self._stacks = Stacks(sources, outline.stacks)
@@ -85,12 +87,22 @@ class Walker:
         if step.primitive == "custom_partitioning":
             params = {**params, "sharding_rule": partitioning_rule(eqn)}
         op = Op(tuple(var.shape for var in inputs), tuple(var.shape for var in step.outputs), params)
-        step.rule = rule_of(step.primitive, op)
+        step.rule = self._rule(step.primitive, op)
         if isinstance(name := params.get("name"), str):
             step.label = name
         self._note_requests(step, params)
         self._annotate(step, params, self._notes.get(scopes[-1]) if scopes else None)
         return step
+
+    def _rule(self, primitive: str, op: Op) -> DimRule | None:
+        """A program has few distinct ops."""
+        try:
+            key = primitive, op.inputs, op.outputs, *op.params.values()
+            if key not in self._rules:
+                self._rules[key] = rule_of(primitive, op)
+        except TypeError:  # a parameter that cannot be hashed
+            return rule_of(primitive, op)
+        return self._rules[key]
 
     def _annotate(self, step: Step, params: Any, note: Note | None) -> None:
         if step.primitive == "name_dims" and any(params["names"]):

@@ -19,6 +19,10 @@ _STEPS_SHOWN = 4
 
 
 def explain(facts: Facts, at: str | None) -> str:
+    if facts.basis != "trace":
+        raise ShardflowError(
+            "Compiler text has no causes in it. Explain the Python program: a target, or `shardflow run`."
+        )
     inquiry = Inquiry(facts)
     values: Sequence[Value]
     if at is None:

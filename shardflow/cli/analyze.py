@@ -36,13 +36,18 @@ def command(
     equations: Annotated[bool, typer.Option("--equations", help="List every collective and equation.")] = False,
     mesh: options.MeshText = None,
     devices: options.Devices = None,
+    hardware: options.HardwareName = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Report what TARGET communicates, and on which lines."""
     if output is not None:
         check_writable(output)
+    reports = Project.find(config).reports(target, options.Overrides(mesh, devices, hardware))
+    emit(reports, form, output, equations=equations)
+
+
+def emit(reports: list[Report], form: Format | None, output: Path | None, *, equations: bool) -> None:
     form = form or _BY_SUFFIX.get(output.suffix.lower() if output else "", Format.text)
-    reports = Project.find(config).reports(target, mesh, devices)
 
     def written(report: Report) -> str:
         if form is Format.json:

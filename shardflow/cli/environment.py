@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from shardflow.errors import ShardflowError
 
@@ -29,9 +31,26 @@ def prepare(devices: int | None) -> None:
         os.environ["JAX_NUM_CPU_DEVICES"] = str(devices)
 
 
-def reclaim() -> None:
-    """Undo what a target's module has set for its real job. XLA aborts on a flag that is meant for a TPU."""
-    count = re.findall(rf"{_COUNT_FLAG}=(\d+)", os.environ.get("XLA_FLAGS", ""))
-    os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS=f"{_COUNT_FLAG}={count[-1] if count else DEFAULT_DEVICES}")
-    if jax := sys.modules.get("jax"):
-        jax.config.update("jax_platforms", "cpu")
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """Undo, just before JAX starts its backend, what a target has set for its real job.
+
+    XLA aborts on a flag that is meant for a TPU. Only the number of devices is taken over.
+    """
+    import jax
+
+    from shardflow.capture.internals import BACKEND_STARTER
+    from shardflow.capture.patches import intercepting
+
+    def start(original: Callable[[], Any]) -> Any:
+        count = re.findall(rf"{_COUNT_FLAG}=(\d+)", os.environ.get("XLA_FLAGS", ""))
+        os.environ.update(JAX_PLATFORMS="cpu", XLA_FLAGS=f"{_COUNT_FLAG}={count[-1] if count else DEFAULT_DEVICES}")
+        if jax.config.jax_platforms != "cpu":
+            jax.config.update("jax_platforms", "cpu")
+        return original()
+
+    with (
+        intercepting(*BACKEND_STARTER, start, everywhere=True),
+        intercepting(jax.distributed, "initialize", lambda *_, **__: None, everywhere=True),  # there is no cluster
+    ):
+        yield

@@ -17,8 +17,9 @@ def command(
     ] = None,
     mesh: options.MeshText = None,
     devices: options.Devices = None,
+    hardware: options.HardwareName = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Say why a line communicates, and why its values are sharded as they are."""
-    reports = Project.find(config).reports(target, mesh, devices)
+    reports = Project.find(config).reports(target, options.Overrides(mesh, devices, hardware))
     terminal.write("\n\n".join(report.explain(at) for report in reports) + "\n")

@@ -60,6 +60,7 @@ def command(
     ] = None,
     mesh: options.MeshText = None,
     devices: options.Devices = None,
+    hardware: options.HardwareName = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Find wasted communication and memory, and say which line causes it."""
@@ -68,14 +69,14 @@ def command(
     settings = overridden(project.config)
     if output is not None:
         check_writable(output)
-    requests = project.requests(targets or (), mesh, devices)
+    requests = project.requests(targets or (), options.Overrides(mesh, devices, hardware))
     reviews: list[tuple[str, Review]] = []
     failures = []
     for request, outcome in zip(requests, load_all(requests), strict=True):
         try:
             if isinstance(outcome, ShardflowError):
                 raise outcome
-            for number, (report, own) in enumerate(outcome, 1):
+            for number, (report, own, _) in enumerate(outcome, 1):
                 name = f"{request} ({number} of {len(outcome)})" if outcome[1:] else str(request)
                 reviews.append((name, judged(report, overridden(own) if own else settings)[1]))
         except ShardflowError as error:

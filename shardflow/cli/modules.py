@@ -66,10 +66,14 @@ def _by_name(name: str) -> ModuleType:
         raise
 
 
-def _from_file(given: Path) -> ModuleType:
+def check_exists(given: Path) -> None:
     if not given.is_file():
         neighbours = (str(path) for path in given.parent.glob("*.py"))
         raise ShardflowError(f"{given} does not exist.{did_you_mean(str(given), neighbours) or ' Check the path.'}")
+
+
+def _from_file(given: Path) -> ModuleType:
+    check_exists(given)
     path = Path(os.path.abspath(given))
     root, parts = path.parent, [path.stem]
     while (root / "__init__.py").is_file() and root.name.isidentifier():

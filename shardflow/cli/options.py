@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 Target = Annotated[
     str,
-    typer.Argument(metavar="TARGET", help="file.py:name, package.module:name or a saved report.", show_default=False),
+    typer.Argument(
+        metavar="TARGET", help="file.py:name, package.module:name, a saved report, or an XLA dump.", show_default=False
+    ),
 ]
 MeshText = Annotated[
     str | None,
@@ -19,10 +21,24 @@ Devices = Annotated[
     int | None,
     typer.Option("--devices", metavar="N", help="How many devices jax.devices() gives the target.  [default: 8]"),
 ]
+HardwareName = Annotated[
+    str | None,
+    typer.Option(
+        "--hardware", metavar="NAME", help="The chip to lower for, such as tpu-v5p or h100.  [default: the CPU]"
+    ),
+]
 ConfigFile = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help="A TOML file to use in place of the nearest pyproject.toml."),
 ]
+
+
+class Overrides(NamedTuple):
+    """What the command line says about how to analyse a target. It wins over the configuration."""
+
+    mesh: str | None
+    devices: int | None
+    hardware: str | None
 
 
 def destinations(path: Path, count: int) -> list[Path]:

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardflow.cli.options import Overrides
 from shardflow.cli.targets import Request, load_target
-from shardflow.config import Config, as_config, nearest_config
+from shardflow.config import Config, Target, as_config, nearest_config
 from shardflow.errors import ShardflowError
 from shardflow.files import read_text
+from shardflow.hardware import as_hardware
 from shardflow.judgement import judged
 from shardflow.lint.catalog import check_selectors
 from shardflow.model.mesh import parse_mesh
@@ -34,43 +36,36 @@ class Project:
             raise ShardflowError(f"{project.file}: {error}") from None
         return project
 
-    def request(self, target: str, mesh: str | None, devices: int | None) -> Request:
-        """The command line wins over the configuration."""
-        given = None if mesh is None else parse_mesh(mesh)
-        entry = next((each for each in self.config.targets if each.target == target), None)
-        own = entry and (entry.mesh or next(iter(entry.meshes), None))
-        default = own or self.config.mesh or next(iter(self.config.meshes), None)
-        return Request(
-            target, given, devices if devices is not None else (entry and entry.devices) or self.config.devices, default
-        )
+    def request(self, target: str, overrides: Overrides) -> Request:
+        """The target on the first of its meshes."""
+        return self.requests([target], overrides)[0]
 
-    def requests(self, targets: Sequence[str], mesh: str | None, devices: int | None) -> list[Request]:
+    def requests(self, targets: Sequence[str], overrides: Overrides) -> list[Request]:
         """Each target on each of its meshes. With no targets, those of the configuration."""
-        config = self.config
-        if not targets and not config.targets:
+        if not targets and not self.config.targets:
             raise ShardflowError(
                 "There is nothing to check. Give a TARGET, or list `targets` under [tool.shardflow] in pyproject.toml."
             )
-        entries = {each.target: each for each in config.targets}
-        pairs = [(name, entries.get(name)) for name in targets] or [(each.target, each) for each in config.targets]
-        found = []
-        for name, entry in pairs:
-            count = devices if devices is not None else (entry and entry.devices) or config.devices
-            folder = self.file.parent if self.file and not targets else None
-            own = [*filter(None, [entry.mesh]), *entry.meshes] if entry else []
-            defaults = [*filter(None, [config.mesh]), *config.meshes] if Request(name).is_python else []
-            meshes = [parse_mesh(mesh)] if mesh is not None else own or defaults
-            found += [Request(name, each, count, folder=folder) for each in meshes] or [
-                Request(name, None, count, folder=folder)
-            ]
-        return found
+        listed = {each.target: each for each in self.config.targets}
+        entries = [listed.get(name) or Target(target=name) for name in targets] or self.config.targets
+        folder = self.file.parent if self.file and not targets else None
+        return [request for entry in entries for request in self._on_each_mesh(entry, overrides, folder)]
 
-    def reports(self, target: str, mesh: str | None, devices: int | None) -> list[Report]:
+    def _on_each_mesh(self, entry: Target, given: Overrides, folder: Path | None) -> list[Request]:
+        config, plain = self.config, Request(entry.target)
+        own, shared = ([*filter(None, [each.mesh]), *each.meshes] for each in (entry, config))
+        # A report or a dump has a mesh of its own, which the defaults say nothing of.
+        meshes = [parse_mesh(given.mesh)] if given.mesh is not None else own or (shared if plain.is_python else [])
+        devices = given.devices if given.devices is not None else entry.devices or config.devices
+        hardware = as_hardware(given.hardware) if given.hardware is not None else entry.hardware or config.hardware
+        return [Request(entry.target, mesh, devices, hardware, folder) for mesh in meshes or [None]]  # type: ignore[list-item]
+
+    def reports(self, target: str, overrides: Overrides) -> list[Report]:
         """A saved report stays as it was judged, unless there is a configuration to judge it by."""
-        request = self.request(target, mesh, devices)
+        request = self.request(target, overrides)
         return [
-            judged(report, own or self.config)[0] if request.is_python or self.file else report
-            for report, own in load_target(request)
+            report if saved and not self.file else judged(report, own or self.config)[0]
+            for report, own, saved in load_target(request)
         ]
 
     def suppressions_at(self) -> Source | None:

@@ -22,12 +22,13 @@ def command(
     ] = None,
     mesh: options.MeshText = None,
     devices: options.Devices = None,
+    hardware: options.HardwareName = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Draw the dataflow of TARGET, with its shardings and collectives."""
     output = output or _named_after(target)
     check_destination(output)
-    reports = Project.find(config).reports(target, mesh, devices)
+    reports = Project.find(config).reports(target, options.Overrides(mesh, devices, hardware))
     for report, path in zip(reports, options.destinations(output, len(reports)), strict=True):
         with terminal.working("Drawing"):
             report.render(path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +12,18 @@ from typing import Any, NamedTuple
 
 from shardflow import progress
 from shardflow.cli import environment, terminal
-from shardflow.cli.modules import attribute_of, imported
+from shardflow.cli.modules import attribute_of, check_exists, imported
 from shardflow.config import Config
+from shardflow.dumps.reading import is_compiler_text, read_folder, read_module
 from shardflow.errors import ShardflowError
+from shardflow.files import read_text
+from shardflow.hardware import Hardware
 from shardflow.model.mesh import Mesh, format_mesh
 from shardflow.program import Program, replaced
-from shardflow.report import Report, load
+from shardflow.report import Report, from_json
 from shardflow.sources import blaming_user_code
 
+_TARGETS = "`file.py:name`, `module:name`, a saved report or an XLA dump"
 _FORMS = "`(fn, args)`, `(fn, args, mesh)` or a `shardflow.Program`"
 
 
@@ -38,8 +43,7 @@ class Request:
     target: str
     mesh: dict[str, int] | None = None
     devices: int | None = None
-    default_mesh: dict[str, int] | None = None
-    """The configuration's, which a saved report is not held to."""
+    hardware: Hardware | None = None
     folder: Path | None = None
     """Where the target's path starts, if not in the working directory."""
 
@@ -54,27 +58,32 @@ class Request:
 
 class Loaded(NamedTuple):
     report: Report
-    """Not yet judged, unless it was saved."""
     config: Config | None = None
     """The program's own."""
+    saved: bool = False
+    """Whether it has been judged before."""
 
 
 def load_target(request: Request) -> list[Loaded]:
     with contextlib.chdir(request.folder or "."):
-        return _load_python(request) if request.is_python else [Loaded(_saved(request.target.strip(), request.mesh))]
+        return _load_python(request) if request.is_python else [_load_file(request.target.strip(), request.mesh)]
 
 
 def _load_python(request: Request) -> list[Loaded]:
-    target, mesh = request.target, request.mesh or request.default_mesh
+    target, mesh = request.target, request.mesh
     place, name = split_target(target)
+    if place.lower().endswith(".py"):
+        check_exists(Path(place))
     environment.prepare(request.devices)
-    with terminal.stdout_diverted(), terminal.working(f"Loading {target}"), imported(place) as module:
-        environment.reclaim()
-        found = attribute_of(module, place, name)
+    with terminal.stdout_diverted(), terminal.working(f"Loading {target}"), environment.kept():
         from shardflow.analysis import facts_of
+        from shardflow.capture.platforms import posing
 
-        with contextlib.closing(_programs(found, target, mesh)) as programs:
-            reports = [Loaded(facts_of(replaced(each, mesh=mesh)), each.config) for each in programs]
+        with posing(request.hardware), imported(place) as module:
+            found = attribute_of(module, place, name)
+            with contextlib.closing(_programs(found, target, mesh)) as programs:
+                chosen = (replaced(each, mesh=mesh, hardware=request.hardware) for each in programs)
+                reports = [Loaded(facts_of(each), each.config) for each in chosen]
     if not reports:
         raise ShardflowError(f"`{target}` yielded nothing. It should yield {_FORMS}.")
     return reports
@@ -86,16 +95,27 @@ def _is_file(path: str) -> bool:
     return False
 
 
-def _saved(path: str, mesh: Mesh | None) -> Report:
-    if not _is_file(path) and not path.lower().endswith(".json") and not path.startswith("/dev/"):
-        raise ShardflowError(f"`{path}` is not a file. A target is `file.py:name`, `module:name` or a saved report.")
-    report = load(path)
+def _load_file(path: str, mesh: Mesh | None) -> Loaded:
+    if os.path.isdir(path):
+        with terminal.working(f"Reading {path}"):
+            report, which = read_folder(Path(path), mesh)
+        terminal.note(which)
+        return Loaded(report)
+    if not os.path.exists(path) and not path.lower().endswith(".json"):
+        raise ShardflowError(f"`{path}` is not a file. A target is {_TARGETS}.")
+    text = read_text(path)
+    if is_compiler_text(text):
+        with terminal.working(f"Reading {path}"):
+            return Loaded(read_module(text, Path(path), mesh))
+    if not path.lower().endswith(".json") and not text.lstrip().startswith("{"):
+        raise ShardflowError(f"{path} is not a report, HLO text or StableHLO text. A target is {_TARGETS}.")
+    report = from_json(text, path)
     if mesh is not None and list(mesh.items()) != list(report.mesh.items()):
         raise ShardflowError(
             f"{path} is a saved report for the mesh {format_mesh(report.mesh)}. To see another mesh, give the Python "
             "target that it was made from."
         )
-    return report
+    return Loaded(report, saved=True)
 
 
 def _programs(found: Any, target: str, mesh: Mesh | None) -> Any:

@@ -11,13 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from shardflow.compiler import worker
-from shardflow.compiler.job import Job, Partitioned, is_partitioned, read_dumps
+from shardflow.compiler.job import Job
 from shardflow.errors import ShardflowError
 
 TIMEOUT_VARIABLE = "SHARDFLOW_COMPILER_TIMEOUT"
@@ -33,48 +33,83 @@ class Compiler:
     folder: Path
     timeout: float
 
-    def partition(self, job: Job) -> Partitioned:
-        dumps = self.folder / worker.DUMP_FOLDER
-        dumps.mkdir()
+    def submit(self, job: Job) -> Dumps:
+        (self.folder / worker.DUMP_FOLDER).mkdir()
         (self.folder / worker.MODULE_FILE).write_bytes(job.module)
-        self._send(job.settings())
-        with open(self.folder / "status", encoding="ascii") as messages:
-            self._serve(job, messages, dumps)
-        return Partitioned(*read_dumps(dumps), self._log())
+        self.send(job.settings())
+        return Dumps(self, job)
 
-    def _send(self, data: Any) -> None:
+    def send(self, data: Any) -> None:
         assert self.process.stdin is not None
         rest = memoryview(json.dumps(data).encode() + b"\n")
         with contextlib.suppress(BrokenPipeError):  # its log says why it has gone
             while rest:
                 rest = rest[self.process.stdin.write(rest) :]
 
-    def _serve(self, job: Job, messages: TextIO, dumps: Path) -> None:
-        """Answer the worker's calls until the partitioner has run."""
-        deadline, message = time.monotonic() + self.timeout, ""
+
+class Dumps:
+    """The two modules of a job. Each is waited for when it is asked for."""
+
+    def __init__(self, compiler: Compiler, job: Job) -> None:
+        self._compiler, self._job, self._folder = compiler, job, compiler.folder / worker.DUMP_FOLDER
+        self._deadline, self._answered = time.monotonic() + compiler.timeout, 0
+
+    def before(self) -> str:
+        """HLO text with a sharding on each instruction."""
+        self._wait_until(lambda: self._is_whole("before") or self._is_partitioned())
+        return self._read("before")
+
+    def after(self) -> str:
+        """The same for one device, with collectives."""
+        self._wait_until(self._is_partitioned)
+        self._compiler.process.kill()  # the rest of the compile would only compete for the processor
+        return self._read("after")
+
+    def _is_partitioned(self) -> bool:
+        """A dump is surely whole once the next pass has begun to write its own."""
+        return any(self._folder.glob("*after_control-dep-rewriter*"))
+
+    def _path(self, stage: str) -> Path | None:
+        return min(self._folder.glob(f"*.{stage}_spmd-partitioning*.txt"), default=None)
+
+    def _is_whole(self, stage: str) -> bool:
+        text = path.read_bytes() if (path := self._path(stage)) else b""
+        return text.endswith(b"\n}\n\n") and b"\nENTRY " in text
+
+    def _read(self, stage: str) -> str:
+        if (path := self._path(stage)) is None:
+            raise ShardflowError(
+                f"The compiler wrote no module {stage} partitioning, so nothing can be said about this program. "
+                "Check that the temporary folder has space, and that this version of jaxlib is supported."
+            )
+        return path.read_text(encoding="utf-8", errors="replace")
+
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        """Answer the worker's calls meanwhile."""
+        compiler = self._compiler
         while True:
-            status = self.process.poll()
-            message += messages.readline()
-            if is_partitioned(dumps):
+            status = compiler.process.poll()
+            with open(compiler.folder / "status", "rb") as messages:
+                messages.seek(self._answered)
+                message = messages.readline()
+            if is_ready():
                 return
-            if message.startswith("[") and message.endswith("\n"):
-                (name, arguments), message = json.loads(message), ""
-                self._send(worker.to_wire(job.call_back(name, *worker.from_wire(arguments))))
-            elif status is not None or message.startswith(worker.FINISHED):
+            if message.startswith(b"[") and message.endswith(b"\n"):
+                self._answered += len(message)
+                name, arguments = json.loads(message)
+                compiler.send(worker.to_wire(self._job.call_back(name, *worker.from_wire(arguments))))
+            elif status is not None or message.startswith(worker.FINISHED.encode()):
                 how = "rejected the program" if status is None else f"crashed (exit status {status})"
+                log = (compiler.folder / "log").read_text(encoding="utf-8", errors="replace")
                 raise ShardflowError(
-                    f"XLA {how} before it had partitioned it. Compiling it with `jax.jit` is likely to fail too.\n"
-                    f"{_gist(self._log())}".rstrip()
+                    f"XLA {how} before partitioning it. A real compile is likely to fail too.\n{_gist(log)}".rstrip()
                 )
-            if time.monotonic() > deadline:
+            if time.monotonic() > self._deadline:
                 raise ShardflowError(
-                    f"XLA had not partitioned the program after {self.timeout:g} s, and was stopped. To wait longer, "
-                    f"set {TIMEOUT_VARIABLE} to a number of seconds."
+                    f"XLA had not partitioned the program after {compiler.timeout:g} s, and was stopped. To wait "
+                    f"longer, set {TIMEOUT_VARIABLE} to a number of seconds."
                 )
             time.sleep(0.005)
-
-    def _log(self) -> str:
-        return (self.folder / "log").read_text(encoding="utf-8", errors="replace")
 
 
 @contextlib.contextmanager

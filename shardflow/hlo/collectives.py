@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from shardflow.hlo.brackets import items
 from shardflow.hlo.groups import Group, group_of
 from shardflow.hlo.module import Instruction, Module
+from shardflow.hlo.shapes import Array, arrays_in
 from shardflow.model.mesh import Mesh
 from shardflow.model.values import COLLECTIVE_KINDS
 
 OPCODES = frozenset(COLLECTIVE_KINDS)
+
+_DEVICES = re.compile(r"(?:replica_groups|source_target_pairs)=.*?(?=, (?!device_ids)[a-z_]+=|$)")
+WRITTEN_AS = {
+    "all-gather": ("all_gather",),
+    "all-reduce": ("psum", "pmax", "pmin", "pxor", "unreduced_p"),
+    "all-to-all": ("all_to_all",),
+    "collective-broadcast": ("pbroadcast",),
+    "collective-permute": ("ppermute", "psend", "precv"),
+    "ragged-all-to-all": ("ragged_all_to_all",),
+    "reduce-scatter": ("reduce_scatter", "unreduced_reduce_scatter", "pmax_scatter", "pmin_scatter", "psum_scatter"),
+    "send": ("psend",),
+}
+"""How the names of the primitives that lower to each opcode start."""
 
 
 class Transfer(NamedTuple):
@@ -22,24 +38,51 @@ class Transfer(NamedTuple):
     dtype: str
     bytes: int
 
+    @property
+    def opcode(self) -> str:
+        return self.instruction.opcode.removesuffix("-start")
+
 
 def communicates(instruction: Instruction) -> bool:
     """True for the known collectives, and for any other instruction that names the devices it exchanges data with."""
-    if instruction.opcode in OPCODES:
+    if instruction.opcode.removesuffix("-start") in OPCODES:
         return True
+    if instruction.opcode.endswith(("-done", "-update")):
+        return False
     if instruction.opcode == "send":
         return instruction.attribute("is_host_transfer") != "true"
     return ", replica_groups=" in instruction.text or ", source_target_pairs=" in instruction.text
 
 
 def transfers(module: Module, mesh: Mesh) -> Iterator[Transfer]:
+    """An asynchronous collective counts once, where it starts."""
+    groups: dict[str, Group] = {}
     for instruction in filter(communicates, module.instructions()):
+        if _is_continued(instruction):
+            continue
         # The other operands of a ragged all-to-all are the buffer that it fills and its offsets.
-        sent = instruction.operands[:1] if instruction.opcode == "ragged-all-to-all" else instruction.operands
-        operands = [array for operand in sent for array in operand.arrays]
-        size = max(sum(array.bytes for array in arrays) for arrays in (operands, instruction.arrays))
-        largest = max((*operands, *instruction.arrays), key=lambda array: array.bytes)
-        yield Transfer(instruction, group_of(instruction, mesh), largest.dtype, size)
+        sent = instruction.operands[:1] if instruction.opcode.startswith("ragged") else instruction.operands
+        operands, results = [array for operand in sent for array in operand.arrays], _results(instruction)
+        size = max(sum(array.bytes for array in arrays) for arrays in (operands, results))
+        largest = max((*operands, *results), key=lambda array: array.bytes)
+        devices = _DEVICES.search(instruction.text)
+        if (key := devices[0] if devices else "") not in groups:
+            groups[key] = group_of(instruction, mesh)
+        yield Transfer(instruction, groups[key], largest.dtype, size)
+
+
+def _results(instruction: Instruction) -> tuple[Array, ...]:
+    """The shape of a start, but for an all-reduce's, holds its operands, its results and perhaps some handles."""
+    if instruction.opcode.endswith("-start") and instruction.opcode != "all-reduce-start":
+        return arrays_in(items(instruction.shape)[1])
+    return instruction.arrays
+
+
+def _is_continued(instruction: Instruction) -> bool:
+    """A TPU spreads one collective over a chain of fusions, and repeats the instruction in each."""
+    if "chain_id=" not in instruction.text:
+        return False
+    return not any('"AsyncCollectiveStart"' in each.text for each in instruction.computation.instructions)
 
 
 def scattering_slices(transfer: Transfer) -> list[Instruction]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 from shardflow.hlo.module import Computation, Instruction, Module
@@ -34,6 +35,8 @@ class RunCounts:
 
 def counted_trips(loop: Instruction, module: Module) -> int | None:
     """The trips of a loop of the form `for (i = start; i < limit; i += step)`, with all three constant."""
+    if known := re.search(r'"known_trip_count": ?\{"n": ?"?(\d+)', loop.text):
+        return int(known[1])
     test, result = module.callee(loop, "condition").root, module.callee(loop, "body").root
     assert test is not None and result is not None
     test = _uncopied(test)
@@ -46,7 +49,15 @@ def counted_trips(loop: Instruction, module: Module) -> int | None:
     advance = _uncopied(result.operands[slot])
     if advance.opcode != "add" or _slot(advance.operands[0]) != slot:
         return None
-    start, limit, step = map(_integer, (initial.operands[slot], test.operands[1], advance.operands[1]))
+
+    def constant(instruction: Instruction) -> int | None:
+        """An optimised loop may be handed its limit and its step as a part of its state."""
+        held = _slot(instruction)
+        return _integer(
+            initial.operands[held] if held is not None and _slot(result.operands[held]) == held else instruction
+        )
+
+    start, limit, step = _integer(initial.operands[slot]), constant(test.operands[1]), constant(advance.operands[1])
     if start is None or limit is None or step is None or step < 1:
         return None
     return len(range(start, limit, step))

@@ -14,7 +14,7 @@ TAG = "sf~"
 """Followed by an equation's id, this marks the `op_name` of each instruction that the equation lowers to."""
 
 _HEADER = re.compile(r"(ENTRY )?%?([^\s(]+) .*\{$")
-_INSTRUCTION = re.compile(r"\s+(ROOT )?%?(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\(")
+_INSTRUCTION = re.compile(r"\s*(ROOT )?%?(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\(")
 _OPERAND = re.compile(r"%([^\s,)]+)")
 _LAST_TAG = re.compile(rf'op_name="[^"]*{TAG}(\d+)')
 _CALLEE_ATTRIBUTES = {
@@ -102,19 +102,19 @@ def parse_module(text: str) -> Module:
     entry = current = None
     known: dict[str, Instruction] = {}
     try:
-        for line in text.split("\n"):
+        for line in _logical_lines(text):
             if current is None:
-                if header := _HEADER.match(line.rstrip()):
+                header = _HEADER.match(line.strip())
+                if header and (entry is None or line.lstrip().startswith("%")):  # log lines may follow the module
                     current, known = Computation(header[2]), {}
                     entry = current if header[1] else entry
-            elif line.startswith("}"):
-                if current.root is None:
-                    raise ValueError(f"the computation {current.name} has no root")
-                computations[current.name] = current
-                current = None
             elif match := _INSTRUCTION.match(line):
                 _add_instruction(match, line, current, known)
-            elif line.strip():
+            elif line.lstrip().startswith("}"):
+                current.root = current.root or current.instructions[-1]
+                computations[current.name] = current
+                current = None
+            elif line.strip() and not line.lstrip().startswith("//"):
                 raise ValueError(f"`{line.strip()[:60]}` is not an instruction")
         if current is not None or entry is None:
             raise ValueError("it ends before its entry computation does")
@@ -122,8 +122,20 @@ def parse_module(text: str) -> Module:
         _link_callers(module)
     except (ValueError, KeyError, IndexError) as error:
         problem = f"{error} is not defined" if isinstance(error, KeyError) else error
-        raise ShardflowError(f"Cannot read the compiler's HLO: {problem}.") from None
+        raise ShardflowError(f"Cannot read the HLO: {problem}. If it is cut short, save all of it.") from None
     return module
+
+
+def _logical_lines(text: str) -> Iterator[str]:
+    """An instruction goes on over several lines where an attribute holds JSON, as a Pallas kernel's does."""
+    lines = iter(text.split("\n"))
+    for line in lines:
+        if line.endswith("={") and " = " in line:
+            for more in lines:
+                line += more
+                if more.startswith("}") and not more.endswith("={"):
+                    break
+        yield line
 
 
 def _add_instruction(match: re.Match[str], line: str, computation: Computation, known: dict[str, Instruction]) -> None:
@@ -131,8 +143,8 @@ def _add_instruction(match: re.Match[str], line: str, computation: Computation, 
     text = line[match.end() :].rstrip()
     tag = _LAST_TAG.search(text)
     instruction = Instruction(name, shape, opcode, text, int(tag[1]) if tag else None, computation)
-    if opcode != "constant":
-        for operand_name in _OPERAND.findall(text, 0, text.index(")")):
+    if opcode not in ("constant", "parameter"):
+        for operand_name in _operand_names(text):
             operand = known.get(operand_name) or _element(operand_name, known)
             instruction.operands.append(operand)
             operand.users.append(instruction)
@@ -140,6 +152,14 @@ def _add_instruction(match: re.Match[str], line: str, computation: Computation, 
     computation.instructions.append(instruction)
     if root:
         computation.root = instruction
+
+
+def _operand_names(text: str) -> list[str]:
+    listed = text[: text.index(")")]
+    if listed.startswith("%") and "(" not in listed:
+        return _OPERAND.findall(listed)
+    # Other printers put each operand's shape before it, or leave out the `%`.
+    return [each.split()[-1].lstrip("%") for each in items(f"({text[: closing(f'({text}', 0)]}")]
 
 
 def _element(name: str, known: dict[str, Instruction]) -> Instruction:
@@ -162,5 +182,5 @@ def _element(name: str, known: dict[str, Instruction]) -> Instruction:
 def _link_callers(module: Module) -> None:
     for instruction in module.instructions():
         for attribute in _CALLEE_ATTRIBUTES.get(instruction.opcode, ()):
-            for name in _OPERAND.findall((instruction.attribute(attribute) or "").strip("{}")):
+            for name in re.findall(r"[^\s,%{}]+", instruction.attribute(attribute) or ""):
                 module.computations[name].callers.append(instruction)

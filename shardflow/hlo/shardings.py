@@ -39,10 +39,16 @@ class SpecReader:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
+        self._of: dict[Instruction, tuple[Spec | None, ...]] = {}
         self._known: dict[tuple[str | None, str], tuple[Spec | None, ...]] = {}
 
     def specs(self, instruction: Instruction) -> tuple[Spec | None, ...]:
         """One spec for each array of the instruction's result."""
+        if (found := self._of.get(instruction)) is None:  # a tuple of thousands is asked for once for each element
+            found = self._of[instruction] = self._read(instruction)
+        return found
+
+    def _read(self, instruction: Instruction) -> tuple[Spec | None, ...]:
         key = sharding, _ = instruction.attribute("sharding"), instruction.shape
         if key not in self._known:
             arrays = instruction.arrays

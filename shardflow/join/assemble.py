@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardflow.compiler.job import Partitioned
+from shardflow.compiler.process import Dumps
 from shardflow.hlo.collectives import OPCODES, transfers
 from shardflow.hlo.module import parse_module
 from shardflow.join.attribution import Attribution
@@ -32,14 +32,14 @@ class _Joined:
     gaps: list[Gap] = field(default_factory=list)
 
 
-def join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partitioned | None) -> dict[str, Any]:
+def join(outline: Outline, mesh: Mesh, boundary: Boundary, dumps: Dumps | None) -> dict[str, Any]:
     """The fields of `Facts` that come from the program. A mesh of one device has nothing partitioned."""
-    if partitioned is None:
+    naming = name_dimensions(outline)
+    if dumps is None:
         evidence = Evidence(leaving={i: replicated(len(end.var.shape)) for i, end in enumerate(outline.outputs)})
         joined = _Joined(resolve_specs(outline, evidence, mesh), evidence)
     else:
-        joined = _join(outline, mesh, boundary, partitioned)
-    naming = name_dimensions(outline)
+        joined = _join(outline, mesh, boundary, dumps)
     values = ValueMaker(outline, joined.specs, naming)
     inputs = tuple(map(values.input, outline.inputs))
     outputs = tuple(values.output(end, joined.evidence.leaving[i]) for i, end in enumerate(outline.outputs))
@@ -61,19 +61,20 @@ def join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partitio
         "incomplete": tuple(joined.gaps),
         "memory": Memory(_bytes_on_device(inputs), _bytes_on_device(outputs)),
         "stacks": tuple(outline.stacks),
+        "platform_reads": outline.platform_reads,
         "code": outline.code,
         "ignores": outline.ignores,
     }
 
 
-def _join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partitioned) -> _Joined:
-    before = parse_module(partitioned.before)
+def _join(outline: Outline, mesh: Mesh, boundary: Boundary, dumps: Dumps) -> _Joined:
+    before = parse_module(dumps.before())
     evidence = read_evidence(outline, before, boundary, mesh)
     calls = unknowable_calls(before, mesh)
     del before
     specs = resolve_specs(outline, evidence, mesh)
 
-    after = parse_module(partitioned.after)
+    after = parse_module(dumps.after())
     attribution = Attribution(outline, after, boundary, specs, evidence)
     placed = [attribution.place(transfer) for transfer in transfers(after, mesh)]
     placed.sort(key=lambda each: len(outline.steps) if each.step is None else each.step.id)
@@ -82,15 +83,7 @@ def _join(outline: Outline, mesh: Mesh, boundary: Boundary, partitioned: Partiti
     collectives = [collective_of(each, moved.get(i), counts, outline, specs) for i, each in enumerate(placed)]
 
     gaps = [Gap(reason, tag, outline.source_of(None if tag is None else outline.steps[tag])) for tag, reason in calls]
-    gaps += [
-        Gap(
-            f"`{each.opcode}` is not a collective that shardflow knows. Its traffic is a guess.",
-            each.equation,
-            each.source,
-        )
-        for each in collectives
-        if each.opcode not in OPCODES
-    ]
+    gaps += [Gap.unknown(each) for each in collectives if each.opcode not in OPCODES]
     return _Joined(specs, evidence, collectives, reshards, gaps)
 
 

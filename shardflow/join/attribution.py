@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from shardflow.hlo.collectives import Transfer
+from shardflow.hlo.collectives import WRITTEN_AS, Transfer
 from shardflow.hlo.module import Instruction, Module
 from shardflow.join.edges import Edge, edges_of
 from shardflow.join.evidence import Boundary, Evidence
@@ -17,17 +17,6 @@ from shardflow.join.routes import Exit, Route, arrays_of, route_of, sums_partial
 from shardflow.join.specs import Specs
 from shardflow.model.mesh import axes_in, overlap
 from shardflow.outline import Outline, Step, Var
-
-_WRITTEN = {
-    "all-gather": ("all_gather",),
-    "all-reduce": ("psum", "pmax", "pmin", "pxor", "unreduced_p"),
-    "all-to-all": ("all_to_all",),
-    "collective-broadcast": ("pbroadcast",),
-    "collective-permute": ("ppermute", "psend", "precv"),
-    "ragged-all-to-all": ("ragged_all_to_all",),
-    "reduce-scatter": ("reduce_scatter", "unreduced_reduce_scatter", "pmax_scatter", "pmin_scatter"),
-    "send": ("psend",),
-}
 
 
 @dataclass(eq=False)
@@ -86,7 +75,7 @@ class Attribution:
         """A user's collective runs over manual axes. One with the same tag over others is the partitioner's."""
         manual = [axis for var in (*step.inputs, *step.outputs) for axis in var.manual]
         over_manual = not transfer.group.axes or overlap(transfer.group.axes, manual, self.specs.mesh)
-        return over_manual and step.primitive.startswith(_WRITTEN.get(transfer.instruction.opcode, "p"))
+        return over_manual and step.primitive.startswith(WRITTEN_AS.get(transfer.instruction.opcode, "p"))
 
     def _summing_step(self, tagged: Step, transfer: Transfer) -> Step:
         """An equation whose result stays unreduced did not need the sum. The first to read it as reduced did."""

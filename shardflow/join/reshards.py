@@ -24,6 +24,7 @@ class _Finder:
         self.attribution, self.placed = attribution, placed
         self.outline, self.specs, self.mesh = attribution.outline, attribution.specs, attribution.specs.mesh
         self.constant = _constant_values(self.outline)
+        self.quiet: set[object] = set()
         self.values: dict[int, Var] = {}
 
     def find(self) -> tuple[list[Reshard], dict[int, Var]]:
@@ -38,8 +39,10 @@ class _Finder:
                     at_step[step].append(index)
         found = []
         for step in self.outline.steps:
-            if step in at_step or self._may_slice(step):
-                found += self._at_step(step, at_step.get(step, []))
+            if step in at_step:
+                found += self._at_step(step, at_step[step])
+            elif self._may_slice(step):
+                found += self._free_at(step)
         for index, end in enumerate(self.outline.outputs):
             producer = self.outline.producers.get(self.outline.innermost(end.var))
             edge = Edge(end.var, producer, "output", self.specs.of(end.var), self.attribution.leaving.get(index))
@@ -55,6 +58,16 @@ class _Finder:
             return True
         specs = {self.specs.of(var) for var in (*step.inputs, *step.outputs) if var.shape}
         return any(spec and any(spec) for spec in specs) and (len(specs) > 1 or step.primitive == "dot_general")
+
+    def _free_at(self, step: Step) -> list[Reshard]:
+        """Layers repeat themselves, and most equations that could have a free reshard have none."""
+        variables = (*step.inputs, *step.outputs)
+        key = id(step.rule), *((self.specs.of(var), var.unreduced, var in self.constant) for var in variables)
+        if step.rule and key in self.quiet:
+            return []
+        found = self._at_step(step, [])
+        self.quiet.update(() if found else [key])
+        return found
 
     def _at_step(self, step: Step, indices: list[int]) -> list[Reshard]:
         summed: Axes = tuple(

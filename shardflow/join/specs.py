@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardflow.dims.layouts import merged_layout, spec_under
 from shardflow.dims.rule import DimRule, Operand
@@ -19,12 +19,15 @@ class Specs:
     mesh: Mesh
     known: dict[Var, Spec | None]
     derived: set[Var]
+    _shards: dict[tuple[Shape, Spec], Shape] = field(default_factory=dict)
 
     def of(self, var: Var) -> Spec | None:
         return self.known.get(var)
 
     def local_shape(self, var: Var, spec: Spec | None) -> Shape | None:
-        return None if spec is None else local_shape(var.shape, spec, self.mesh)
+        if spec is not None and (var.shape, spec) not in self._shards:
+            self._shards[var.shape, spec] = local_shape(var.shape, spec, self.mesh)
+        return None if spec is None else self._shards[var.shape, spec]
 
     def stored(self, var: Var, spec: Spec | None) -> tuple[str, Shape] | None:
         """The array that one device holds in the partitioned module."""

@@ -22,6 +22,8 @@ class Rule:
     name: str
     severity: Severity
     opt_in: bool
+    needs_trace: bool
+    """Whether it needs more than the collectives that compiler text gives."""
     text: str
     check: Callable[[Subject], Iterable[Draft]]
 
@@ -46,7 +48,9 @@ def all_rules() -> tuple[Rule, ...]:
     for entry in pkgutil.iter_modules(rules.__path__):
         module = importlib.import_module(f"{rules.__name__}.{entry.name}")
         name, opt_in, text = entry.name.replace("_", "-"), hasattr(module, "OPT_IN"), inspect.getdoc(module) or ""
-        found.append(Rule(module.CODE, name, module.SEVERITY, opt_in, text, module.check))
+        found.append(
+            Rule(module.CODE, name, module.SEVERITY, opt_in, not hasattr(module, "WORKS_ON_TEXT"), text, module.check)
+        )
     return tuple(sorted(found, key=lambda rule: rule.code))
 
 

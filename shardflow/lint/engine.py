@@ -19,7 +19,9 @@ def find_faults(subject: Subject) -> Iterator[tuple[Rule, Finding]]:
     collectives: set[int] = set()
     values: set[int] = set()
     for rule in all_rules():
-        if rule.opt_in and not is_selected(rule, subject.config):
+        if (rule.opt_in and not is_selected(rule, subject.config)) or (
+            rule.needs_trace and subject.facts.basis != "trace"
+        ):
             continue
         drafts = [
             draft

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from shardflow.model.values import (
     Annotation,
@@ -32,6 +33,9 @@ class Facts:
     name: str
     source: Source
     platform: str
+    hardware: str | None
+    platform_reads: tuple[Source, ...]
+    basis: Literal["trace", "partitioned", "optimized"]
     mesh: dict[str, int]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]

@@ -189,6 +189,11 @@ class Gap:
     equation: int | None
     source: Source
 
+    @classmethod
+    def unknown(cls, collective: Collective) -> Gap:
+        reason = f"`{collective.opcode}` is not a collective that shardflow knows. Its traffic is a guess."
+        return cls(reason, collective.equation, collective.source)
+
 
 @dataclass(frozen=True, slots=True)
 class Ignore:

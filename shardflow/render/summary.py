@@ -44,7 +44,8 @@ def summarize(facts: Facts, *, equations: bool = False) -> Summary:
         tables.append(Table("Findings", ("rule", "line", "message"), shown, hidden=len(rows) - len(shown)))
     if equations:
         tables += [_ports(facts), _equations(facts)]
-    title = f"{facts.name} on {words.mesh_text(facts)}, JAX {facts.jax}"
+    made_by = f"JAX {facts.jax}" if facts.basis == "trace" else f"from {facts.basis} HLO"
+    title = ", ".join(filter(None, (f"{facts.name} on {words.mesh_text(facts)}", facts.hardware, made_by)))
     return Summary(title, _headlines(facts), _warnings(facts), tables)
 
 
@@ -61,7 +62,10 @@ def _headlines(facts: Facts) -> list[str]:
         f"{'unknown' if size is None else format_bytes(size)} of {what}"
         for size, what in ((facts.memory.arguments, "arguments"), (facts.memory.outputs, "outputs"))
     ]
-    return [", ".join(counts), f"Each device sends {sent} in one call, and holds {' and '.join(held)}."]
+    return [
+        ", ".join(counts if facts.basis == "trace" else counts[1:2]),
+        f"Each device sends {sent} in one call, and holds {' and '.join(held)}.",
+    ]
 
 
 def _warnings(facts: Facts) -> list[str]:
@@ -70,6 +74,8 @@ def _warnings(facts: Facts) -> list[str]:
         gaps[_GAPS_SHOWN:] = [f"Incomplete at {words.counted(len(gaps) - _GAPS_SHOWN, 'more place')}."]
     if unknown := sum(value.spec is None for value in facts.values.values()):
         gaps.append(f"The sharding of {words.counted(unknown, 'value')} is unknown.")
+    if facts.platform_reads:
+        gaps.append(f"{facts.platform_reads[0]} asks for the platform, and was told `cpu`. Name the real hardware.")
     if facts.without_rule and any(any(each.names) for each in facts.annotations):
         gaps.append(
             f"Names stop at {', '.join(facts.without_rule)}, for want of a rule. See `shardflow.register_rule`."

@@ -28,7 +28,7 @@ from shardflow.causes.phrases import cause_of, quoted
 from shardflow.lint.draft import Draft, Subject, about
 from shardflow.model.sizes import format_bytes
 
-CODE, SEVERITY, OPT_IN = "SF702", "error", True
+CODE, SEVERITY, OPT_IN, WORKS_ON_TEXT = "SF702", "error", True, True
 
 
 def check(subject: Subject) -> Iterator[Draft]:
@@ -40,7 +40,7 @@ def check(subject: Subject) -> Iterator[Draft]:
                 move,
                 f"the compiler adds an implicit {first.kind} over {quoted(first.axes)} ({format_bytes(move.size)})",
                 "write it yourself inside `jax.shard_map`, or change the layouts so that it is not needed",
-                cause_of(subject.flow, subject.roles, move).text,
+                cause_of(subject.flow, subject.roles, move).text if move.value else "",
             )
             draft.collectives = ()  # it breaks the rule even if another has reported it
             yield draft

@@ -27,11 +27,14 @@ from collections.abc import Iterator
 from shardflow.lint.draft import Draft, Subject
 from shardflow.model.words import type_text
 
-CODE, SEVERITY = "SF901", "warning"
+CODE, SEVERITY, WORKS_ON_TEXT = "SF901", "warning", True
 
 
 def check(subject: Subject) -> Iterator[Draft]:
     facts, flow = subject.facts, subject.flow
+    if facts.basis != "trace":
+        message = "compiler text has no dataflow to judge, so only budgets and implicit collectives are checked"
+        yield Draft(facts.source, message, "lint the Python program, with a target or `shardflow run`", severity="info")
     for gap in facts.incomplete:
         equation = None if gap.equation is None else facts.equations[gap.equation]
         yield Draft(gap.source, "the analysis is incomplete here", gap.reason, "", equation)

@@ -35,7 +35,7 @@ from shardflow.model.sizes import format_bytes
 from shardflow.model.traffic import traffic
 from shardflow.model.values import Related, Source
 
-CODE, SEVERITY = "SF701", "error"
+CODE, SEVERITY, WORKS_ON_TEXT = "SF701", "error", True
 
 
 def check(subject: Subject) -> Iterator[Draft]:

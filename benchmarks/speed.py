@@ -1,0 +1,114 @@
+"""`analyze`, a full compile and the floor (trace, lower and partition alone), side by side.
+
+    python -m benchmarks.speed compare [TARGET --devices N]    # by default, 80 unrolled layers on 32×8 devices
+    python -m benchmarks.speed scaling
+
+Each measurement has a process of its own, so that none warms another's caches. Times leave out start-up and the
+building of the program. Memory is the peak resident size of that process plus that of its worker.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import resource
+import runpy
+import subprocess
+import sys
+import time
+
+
+def transformer_program(layers, data, model, real):
+    import jax
+
+    from tests import transformer
+
+    arguments = (data, model), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2
+    mesh = jax.make_mesh(*arguments) if real else jax.sharding.AbstractMesh(*arguments)
+    yield (*transformer.train_step(mesh, layers), mesh)
+
+
+def analyze(fn, args, mesh):
+    import shardflow
+
+    return len(shardflow.analyze(fn, *args, mesh=mesh).equations)
+
+
+def lowered(fn, args, mesh):
+    import jax
+
+    with jax.set_mesh(mesh):
+        return (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args)
+
+
+def compile_fully(fn, args, mesh):
+    lowered(fn, args, mesh).compile().as_text()
+
+
+def floor(fn, args, mesh):
+    import io
+
+    from shardflow.compiler.job import Job
+    from shardflow.compiler.process import start_compiler
+
+    with start_compiler() as compiler:
+        module = io.BytesIO()
+        lowered(fn, args, mesh).compiler_ir().operation.write_bytecode(module)
+        compiler.submit(Job(module.getvalue(), mesh.size, (True,), (True,), True, (), print)).after()
+
+
+def peak_gigabytes():
+    kinds = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+    return sum(resource.getrusage(kind).ru_maxrss for kind in kinds) * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def measure_here(how, target, layers, data, model):
+    import shardflow.analysis  # noqa: F401  (start-up)
+
+    file, _, name = target.rpartition(":")
+    programs = runpy.run_path(file)[name]() if target else transformer_program(layers, data, model, how != "analyze")
+    with contextlib.redirect_stdout(sys.stderr):
+        program, start = next(programs), time.perf_counter()
+        equations = {"analyze": analyze, "compile": compile_fully, "floor": floor}[how](*program)
+    print(json.dumps([time.perf_counter() - start, peak_gigabytes(), equations]))
+
+
+def measure(how, target="", devices=1, layers=80, data=32, model=8):
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    command = [sys.executable, "-m", "benchmarks.speed", "one", json.dumps([how, target, layers, data, model])]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    seconds, gigabytes, equations = json.loads(done.stdout.splitlines()[-1])
+    title = target or f"{layers} layers on {data}×{model}"
+    print(f"{how:8} {title}: {seconds:.1f} s, {gigabytes:.2f} GB" + (f", {equations:,} equations" if equations else ""))
+    return seconds, gigabytes
+
+
+def compare(target, devices):
+    ours, _ = measure("analyze", target, devices if target else 1)
+    least, _ = measure("floor", target, devices)
+    full, _ = measure("compile", target, devices)
+    print(f"analyze is {full / ours:.1f} times as fast as compiling, and takes {ours / least:.2f} times the floor")
+
+
+def scaling():
+    base, few, many = (measure("analyze", layers=layers) for layers in (0, 8, 80))
+    seconds, memory = ((large - none) / (small - none) for none, small, large in zip(base, few, many, strict=True))
+    print(f"above start-up, ten times the layers take {seconds:.1f} times the time and {memory:.1f} times the memory")
+    small, large = (measure("analyze", layers=16, data=data) for data in (2, 1024))
+    print(
+        f"8,192 devices take {large[0] / small[0]:.2f} times the time of 16, and {large[1] / small[1]:.2f} the memory"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("what", choices=["compare", "scaling", "one"])
+    parser.add_argument("target", nargs="?", default="", help="file.py:name, which yields (fn, args, mesh)")
+    parser.add_argument("--devices", type=int, default=256)
+    options = parser.parse_args()
+    if options.what == "one":
+        measure_here(*json.loads(options.target))
+    elif options.what == "compare":
+        compare(options.target, options.devices)
+    else:
+        scaling()

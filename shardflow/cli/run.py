@@ -1,0 +1,80 @@
+"""`shardflow run`."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardflow.cli import environment, options, terminal
+from shardflow.cli.analyze import Format, emit
+from shardflow.cli.project import Project
+from shardflow.errors import ShardflowError
+from shardflow.files import check_writable
+from shardflow.judgement import judged
+from shardflow.model.words import printable
+
+_GRACE = 5.0
+"""Seconds that the script's threads get to end, once there is nothing more to do."""
+
+
+def command(
+    script: Annotated[
+        list[str], typer.Argument(metavar="-- SCRIPT [ARGS]...", help="script.py or -m module, and its arguments.")
+    ],
+    jit: Annotated[
+        str | None, typer.Option("--jit", metavar="NAME", help="The jitted function. Without it, the jits are listed.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save the report here.")] = None,
+    mesh: options.MeshText = None,
+    devices: options.Devices = None,
+    hardware: options.HardwareName = None,
+    config: options.ConfigFile = None,
+) -> None:
+    """Run an unedited script until it calls a jitted function, and analyse that call."""
+    project = Project.find(config)
+    request = project.request(script[0], options.Overrides(mesh, devices, hardware))
+    script = (
+        script[1:]
+        if Path(script[0]).name.startswith("python") and script[1:] and not script[0].endswith(".py")
+        else script
+    )
+    if script == ["-m"] or (script[0] != "-m" and not Path(script[0]).is_file()):
+        raise ShardflowError(f"`{script[0]}` is not a script. Write `shardflow run --jit NAME -- script.py ARGS`.")
+    if output is not None:
+        check_writable(output)
+        output = output.absolute()  # the script may change the working directory
+    environment.prepare(request.devices)
+    from shardflow.run.script import run_script
+
+    status = terminal.COULD_NOT_ANALYSE
+    try:
+        with terminal.stdout_diverted(), environment.kept(), contextlib.chdir("."):
+            outcome = run_script(script, jit, request.mesh, request.hardware)
+        if outcome.report is not None:
+            form = Format.text if output is None else None if output.suffix.lower() in (".md", ".txt") else Format.json
+            emit([judged(outcome.report, project.config)[0]], form, output, equations=False)
+        else:
+            terminal.write("".join(f"{printable(line)}\n" for line in outcome.listing()))
+            advice = "Choose one with --jit." if outcome.met else "It called no jit."
+            for line in f"{outcome.ending}\n{advice}".splitlines():
+                terminal.note(line)
+        status = 0
+    finally:
+        _end_soon(status)
+
+
+def _end_soon(status: int) -> None:
+    """A script that is stopped midway may leave a data loader running."""
+    for child in multiprocessing.active_children():
+        child.terminate()
+    sys.stdout.flush()
+    timer = threading.Timer(_GRACE, os._exit, [status])
+    timer.daemon = True
+    timer.start()

@@ -1,0 +1,42 @@
+"""The mesh of a module, as far as its text gives it away."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from shardflow.errors import ShardflowError
+from shardflow.hlo.devices import numbers
+from shardflow.model.mesh import Mesh, checked_mesh, format_mesh
+
+_COUNT = re.compile(r"\b(?:num_partitions|replica_count|num_replicas) ?= ?(\d+)")
+_IOTA = re.compile(r"<=\[([\d,]+)\]")
+_LISTED = re.compile(r"(?:replica_groups|source_target_pairs)=\{(\{[\d,{} ]*\})\}")
+_MESH = re.compile(r"""(?:sdy\.mesh @\S+ = <|sdy\.mesh<|\bmesh)\[((?:\\?["'][^\]]*?\\?["']=\d+,? ?)+)\]""")
+_AXIS = re.compile(r"""\\?["'](.*?)\\?["']=(\d+)""")
+
+
+def devices_in(text: str) -> int:
+    """From the module's header. Older versions of XLA leave it out, and then from the devices that the text names."""
+    counts = [int(count) for count in _COUNT.findall(text)[:4]]
+    counts = counts or [math.prod(numbers(each)) for each in set(_IOTA.findall(text))]
+    counts = counts or [max(numbers(each), default=0) + 1 for each in set(_LISTED.findall(text))]
+    return max(counts, default=1)
+
+
+def mesh_for(text: str, given: Mesh | None) -> dict[str, int]:
+    """With no names to go by there is one axis, `devices`, and groups are sub-axes of it."""
+    devices = devices_in(text)
+    if given is not None:
+        if math.prod(given.values()) != devices:
+            raise ShardflowError(
+                f"It is for {devices:,} devices, and the mesh {format_mesh(given)} has {math.prod(given.values()):,}. "
+                "Here `--mesh` only names the axes, so give those of the real job."
+            )
+        return dict(given)
+    for found in dict.fromkeys(_MESH.findall(text)):
+        mesh = {name: int(size) for name, size in _AXIS.findall(found)}
+        made_up = any(re.fullmatch(r"_?axis_\d+", name) for name in mesh)
+        if not made_up and math.prod(mesh.values()) == devices:
+            return checked_mesh(mesh)
+    return checked_mesh({"devices": devices})

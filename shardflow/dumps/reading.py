@@ -1,0 +1,101 @@
+"""Finding the module in a file or a dump folder, and making its report."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+from shardflow import progress
+from shardflow.compiler.job import Job
+from shardflow.compiler.process import start_compiler
+from shardflow.dumps.facts import report_of
+from shardflow.dumps.meshes import devices_in, mesh_for
+from shardflow.errors import ShardflowError
+from shardflow.files import read_text
+from shardflow.model.mesh import Mesh
+from shardflow.pauses import collector_paused
+from shardflow.report import Report
+
+_HLO = re.compile(r"\bHloModule [\w.-]")
+_MLIR = re.compile(r"^#loc\d* = loc\(|\bmodule (?:@\S+ )?(?:attributes )?\{", re.MULTILINE)
+_ANSI = re.compile(r"\x1b\[[0-9;]*m")
+_FENCE = re.compile(r"^```.*", re.MULTILINE)
+# The stages of a dump, best first. The partitioner's own output still has the program's dtypes and lines.
+_STAGES = ("*.after_spmd-partitioning*.txt", "*after_optimizations.txt", "*before_optimizations.txt", "*.mlir")
+
+
+def is_compiler_text(text: str) -> bool:
+    return not text.lstrip().startswith("{") and bool(_HLO.search(text) or _MLIR.search(text))
+
+
+def read_folder(folder: Path, mesh: Mesh | None) -> tuple[Report, str]:
+    """The report of the job's main module, and a sentence that says which that is. A job dumps many small ones."""
+    modules: dict[str, Path] = {}
+    for pattern in _STAGES:
+        for path in sorted(folder.glob(pattern)):
+            modules.setdefault(path.name.partition(".")[0], path)
+    if not modules:
+        raise ShardflowError(f"{folder} has no HLO module in it. Give the folder that `--xla_dump_to` wrote.")
+
+    def weight(path: Path) -> tuple[bool, int]:
+        with open(path, "rb") as file:
+            head = file.read(2**20).decode(errors="replace")
+        return devices_in(head) > 1, path.stat().st_size
+
+    chosen = max(modules.values(), key=weight)
+    others = f", the largest of {len(modules)} modules; name another's file to read that" if len(modules) > 1 else ""
+    return read_module(read_text(chosen), chosen, mesh), f"Read {chosen.name}{others}."
+
+
+def read_module(text: str, path: Path, given: Mesh | None) -> Report:
+    text = _FENCE.sub("", _ANSI.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
+    start = _HLO.search(text) or _MLIR.search(text)
+    if start is None:
+        raise ShardflowError(f"{path} is neither HLO nor StableHLO text.")
+    is_hlo = start.re is _HLO
+    text = text[start.start() :] if is_hlo else _mlir_module(text, start.start(), path)
+    try:
+        mesh = mesh_for(text, given)
+        if not is_hlo or _is_unpartitioned(text):
+            text = _partitioned(text)
+        progress.stage("Reading the module")
+        with collector_paused():
+            return report_of(text, mesh, path)
+    except ShardflowError as error:
+        raise ShardflowError(f"{path}: {error}") from None
+    except (ArithmeticError, LookupError, MemoryError, RecursionError, ValueError) as error:
+        raise ShardflowError(f"{path} is damaged: its instructions do not fit together ({error!r:.100}).") from None
+
+
+def _mlir_module(text: str, start: int, path: Path) -> str:
+    """The module and its locations, without any log lines that follow."""
+    ends = list(re.finditer(r"^\}(?: loc\(.*\))?[ \t]*$|^#loc\d* = .*\)[ \t]*$", text, re.MULTILINE))
+    if not any(end[0].startswith("}") for end in ends):
+        raise ShardflowError(f"{path} is cut short: its module never ends. Save the whole text.")
+    return text[start : ends[-1].end()] + "\n"
+
+
+def _is_unpartitioned(text: str) -> bool:
+    """Such a module has shardings and no collectives yet, and must not pass for one that communicates nothing."""
+    header = text.partition("\n")[0]
+    if "is_scheduled=true" in header or re.search(r"^ENTRY \S+_spmd\b", text, re.MULTILINE):
+        return False
+    annotated = r'xla\.sdy\.|custom_call_target="(?:Sharding|SPMD)|sharding=\{(?:\{)?(?:devices|mesh\[\')'
+    return bool(re.search(annotated, text)) and not re.search(r"use_global_device_ids=true.*is_spmd_generated", text)
+
+
+def _partitioned(text: str) -> str:
+    def refuse(*_: Any) -> None:
+        raise ShardflowError(
+            "It uses `custom_partitioning`, which needs the Python that made it. Analyse that instead."
+        )
+
+    devices = devices_in(text)
+    progress.stage(f"Partitioning for {devices:,} devices")
+    if devices == 1:
+        raise ShardflowError("It was lowered for one device, so it says nothing of communication. Lower it on a mesh.")
+    module = text[: text.rfind("\n}") + 3] if text.startswith("HloModule") else text  # without log lines after it
+    job = Job(module.encode(errors="replace"), devices, (True,), (True,), "sdy." in text, (), refuse)
+    with start_compiler() as compiler:
+        return compiler.submit(job).after()

@@ -1,0 +1,1 @@
+"""Running an unedited script until it calls a jit."""
