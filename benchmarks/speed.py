@@ -4,18 +4,19 @@
     python -m benchmarks.speed scaling
 
 Each measurement has a process of its own, so that none warms another's caches. Times leave out start-up and the
-building of the program. Memory is the peak resident size of that process plus that of its worker.
+building of the program. Memory is the peak resident size of that process plus that of its worker (Linux only).
 """
 
 import argparse
 import contextlib
 import json
 import os
-import resource
+import re
 import runpy
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 
 def transformer_program(layers, data, model, real):
@@ -57,20 +58,33 @@ def floor(fn, args, mesh):
         compiler.submit(Job(module.getvalue(), mesh.size, (True,), (True,), True, (), print)).after()
 
 
-def peak_gigabytes():
-    kinds = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
-    return sum(resource.getrusage(kind).ru_maxrss for kind in kinds) * (1 if sys.platform == "darwin" else 1024) / 1e9
+def peak_of(process):
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(found[1]) * 1024 if (found := re.search(r"VmHWM:\s*(\d+)", status)) else 0
+
+
+def watch_workers(peaks):
+    """`getrusage` would count what a child inherits when it is forked, so each is asked just before it is killed."""
+    kill = subprocess.Popen.kill
+
+    def measured(process):
+        with contextlib.suppress(OSError):
+            peaks.append(peak_of(process.pid))
+        kill(process)
+
+    subprocess.Popen.kill = measured
 
 
 def measure_here(how, target, layers, data, model):
     import shardflow.analysis  # noqa: F401  (start-up)
 
+    watch_workers(peaks := [0])
     file, _, name = target.rpartition(":")
     programs = runpy.run_path(file)[name]() if target else transformer_program(layers, data, model, how != "analyze")
     with contextlib.redirect_stdout(sys.stderr):
         program, start = next(programs), time.perf_counter()
         equations = {"analyze": analyze, "compile": compile_fully, "floor": floor}[how](*program)
-    print(json.dumps([time.perf_counter() - start, peak_gigabytes(), equations]))
+    print(json.dumps([time.perf_counter() - start, (peak_of("self") + max(peaks)) / 1e9, equations]))
 
 
 def measure(how, target="", devices=1, layers=80, data=32, model=8):
@@ -91,7 +105,7 @@ def compare(target, devices):
 
 
 def scaling():
-    base, few, many = (measure("analyze", layers=layers) for layers in (0, 8, 80))
+    base, few, many = (measure("analyze", layers=layers) for layers in (0, 16, 160))
     seconds, memory = ((large - none) / (small - none) for none, small, large in zip(base, few, many, strict=True))
     print(f"above start-up, ten times the layers take {seconds:.1f} times the time and {memory:.1f} times the memory")
     small, large = (measure("analyze", layers=16, data=data) for data in (2, 1024))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shardflow.config import Config
     from shardflow.dims.lookup import register_rule
     from shardflow.errors import ShardflowError
+    from shardflow.golden import diff
     from shardflow.program import Program
     from shardflow.report import Report, load
 
@@ -25,6 +26,7 @@ __all__ = [
     "Report",
     "ShardflowError",
     "analyze",
+    "diff",
     "eval_names",
     "load",
     "name_dims",
@@ -39,6 +41,7 @@ _HOMES = {
     "Report": "report",
     "ShardflowError": "errors",
     "analyze": "analysis",
+    "diff": "golden",
     "eval_names": "analysis",
     "load": "report",
     "name_dims": "capture.marker",

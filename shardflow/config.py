@@ -57,6 +57,36 @@ def _by_path(value: Any) -> dict[str, tuple[str, ...]]:
     return {_text(pattern): _list_of(_text)(codes) for pattern, codes in value.items()}
 
 
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ShardflowError(f"It should be true or false, and is {value!r}.")
+    return value
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    share: float = 0
+    bytes: int = 0
+
+    def allows(self, old: int, new: int) -> bool:
+        return abs(new - old) <= max(self.bytes, self.share * old)
+
+
+def _tolerance(value: Any) -> Tolerance:
+    """A percentage, a size, or a list with one of each."""
+    if isinstance(value, Tolerance):
+        return value
+    share = size = 0.0
+    for each in value if isinstance(value, list | tuple) else [value]:
+        if match := re.fullmatch(r"\s*(\d+\.?\d*)\s*%\s*", str(each)):
+            share = float(match[1]) / 100
+        elif isinstance(each, float) and each < 1:
+            raise ShardflowError(f'{each} is less than a byte. For a share, write "{each * 100:g}%".')
+        else:
+            size = parse_bytes(each)
+    return Tolerance(share, int(size))
+
+
 def _setting(read: Reader, default: Any = None) -> Any:
     return field(default=default, metadata={"read": read})
 
@@ -157,6 +187,9 @@ class Config(_Table):
     min_bytes: int = _setting(parse_bytes, 2**20)
     budgets: tuple[Budget, ...] = _setting(_tables(Budget), ())
     suppress: tuple[Suppression, ...] = _setting(_tables(Suppression), ())
+    snapshot_dir: str = _setting(_text, "snapshots")
+    tolerance: Tolerance = _setting(_tolerance, 0)
+    fail_on_rename: bool = _setting(_flag, False)
 
 
 def as_config(given: Config | StrPath | None) -> Config:

@@ -96,6 +96,8 @@ def from_json(text: str, path: StrPath) -> Report:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ShardflowError(f"{path} is damaged, or is not JSON: {error}. {again}") from None
+    if isinstance(data, dict) and "contents" in data:
+        raise ShardflowError(f"{path} is a snapshot, not a report. `shardflow diff` and `shardflow snapshot` read it.")
     version = data.get("format") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
         raise ShardflowError(f"{path} is not a shardflow report: it has no `format` number. {again}")

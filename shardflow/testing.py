@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 
+from shardflow import golden
+from shardflow.config import Config, as_config
 from shardflow.errors import ShardflowError, did_you_mean
+from shardflow.files import StrPath
 from shardflow.lint.formats import Item, full
 from shardflow.lint.review import failing
 from shardflow.model.values import COLLECTIVE_KINDS
 from shardflow.model.words import collective_text, counted
+from shardflow.pytest_plugin import UPDATE_VARIABLE
 from shardflow.render.text import plain
 from shardflow.report import Report
 
-__all__ = ["assert_collectives", "assert_no_findings"]
+__all__ = ["assert_collectives", "assert_matches_snapshot", "assert_no_findings"]
 
 
 def assert_collectives(report: Report, **expected: int) -> None:
@@ -40,3 +45,23 @@ def assert_no_findings(report: Report) -> None:
     if findings := failing(report.findings, "warning"):
         shown = plain(full.lines([Item(finding) for finding in findings]))
         raise AssertionError(f"`{report.name}` has {counted(len(findings), 'finding')}.\n\n{shown}")
+
+
+def assert_matches_snapshot(
+    report: Report, path: StrPath, *, update: bool = False, config: Config | StrPath | None = None
+) -> None:
+    """Assert that the sharding is what the golden file at `path` says. A file that is missing fails.
+
+    The file is written instead if `update` is set, if pytest was given `--update-shardflow-snapshots`, or if the
+    environment has `SHARDFLOW_UPDATE_SNAPSHOTS=1`.
+    """
+    __tracebackhide__ = True
+    if update or os.environ.get(UPDATE_VARIABLE, "").strip().lower() not in ("", "0", "false", "no"):
+        golden.update(report, path, "native")
+        return
+    changes = golden.check(report, path, "native", as_config(config))
+    if changes is None or changes:
+        problem = "is missing." if changes is None else f"no longer matches.\n{changes}"
+        raise AssertionError(
+            f"The golden file {path} {problem}\nTo accept, run pytest with --update-shardflow-snapshots."
+        )

@@ -13,7 +13,8 @@ LAYERS = [
     "cli",
     "run",
     "analysis testing dumps",
-    "report arrays judgement",
+    "golden",
+    "report arrays judgement snapshot",
     "render lint",
     "graph join capture causes",
     "naming",
@@ -21,7 +22,7 @@ LAYERS = [
     "hlo sources program",
     "dims config comments",
     "model files progress hardware pauses",
-    "errors",
+    "errors pytest_plugin",
 ]
 WITH_JAX = {"analysis", "arrays", "capture", "cli.environment", "compiler.worker", "run.stand_ins"}
 WITH_PRIVATE_APIS = {"capture.internals", "capture.lowering", "compiler.worker", "run.stand_ins"}

@@ -36,14 +36,19 @@ def expected():
     return summary(shardflow.analyze(program.step, *program.arguments(MESH)))
 
 
-@pytest.mark.parametrize("options", [{}, {"debug_info": True}, {"dialect": "hlo", "debug_info": True}])
-def test_text_from_before_the_partitioner_is_partitioned(options):
+@pytest.mark.parametrize("options", [{}, {"debug_info": True}])
+def test_stablehlo_is_partitioned(options):
     report = read(f"I1225 lowering:\n{lowered().as_text(**options)}\ndone\n".replace("\n", "\r\n"), mesh=None)
     assert (report.name, report.mesh) == ("step", AXES)
     known = 5 if options or NEW_JAX else 4  # without names, JAX 0.10's text does not say which are the user's own
     assert [each[:known] for each in summary(report)] == [each[:known] for each in expected()]
     assert [port.spec for port in report.inputs] == [(("data",), ()), ((), ("data",), ())]
     assert {each.source.file for each in report.collectives} == {"tests/dumps/program.py" if options else "module.txt"}
+
+
+def test_hlo_that_has_no_collectives_yet_is_refused():
+    with pytest.raises(shardflow.ShardflowError, match="before the partitioner"):
+        read(lowered().as_text("hlo"))
 
 
 def test_a_dump_folder(tmp_path):

@@ -110,14 +110,13 @@ class _Tracer:
 
     def _capture_on(self, mesh: JaxMesh) -> Captured:
         sizes = sizes_of(mesh)
-        with _afresh(), in_force(mesh, self.ambient) as concrete, posing(None) as pose:
+        with _afresh(), in_force(mesh, self.ambient) as concrete, posing(None) as pose, collector_paused():
             progress.stage("Tracing")
             traced = trace(self.program, self.call, concrete, self.sources)
             progress.stage("Lowering")
-            with collector_paused():
-                outline, tagged = outline_of(traced, self.program, self.sources)
-                with blaming_user_code("The function could not be lowered." + _kernel_hint(outline, pose.hardware)):
-                    lowered = lower(traced.program, tagged, tuple(sizes), pose.hardware)
+            outline, tagged = outline_of(traced, self.program, self.sources)
+            with blaming_user_code("The function could not be lowered." + _kernel_hint(outline, pose.hardware)):
+                lowered = lower(traced.program, tagged, tuple(sizes), pose.hardware)
         _quote_sources(outline, pose, self.sources)
         if lowered.job.devices != math.prod(sizes.values()):
             raise ShardflowError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,13 @@ def split_target(target: str) -> tuple[str, str | None]:
     if not colon or "/" in name or "\\" in name or _is_file(target):
         return target, None
     return place.rstrip(": "), name.strip() or None
+
+
+def file_stem(target: str) -> str:
+    """`examples/fsdp.py:step` as `fsdp-step`."""
+    place, name = split_target(target)
+    stem = Path(place).stem if name is None or place.lower().endswith(".py") else place.rpartition(".")[2]
+    return re.sub(r"[^\w.-]+", "_", "-".join(filter(None, (stem, name))))
 
 
 @dataclass(frozen=True)

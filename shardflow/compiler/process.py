@@ -61,7 +61,7 @@ class Dumps:
 
     def after(self) -> str:
         """The same for one device, with collectives."""
-        self._wait_until(self._is_partitioned)
+        self._wait_until(lambda: self._is_whole("after") or self._is_partitioned())
         self._compiler.process.kill()  # the rest of the compile would only compete for the processor
         return self._read("after")
 
@@ -73,6 +73,7 @@ class Dumps:
         return min(self._folder.glob(f"*.{stage}_spmd-partitioning*.txt"), default=None)
 
     def _is_whole(self, stage: str) -> bool:
+        """The entry computation is printed last."""
         text = path.read_bytes() if (path := self._path(stage)) else b""
         return text.endswith(b"\n}\n\n") and b"\nENTRY " in text
 

@@ -77,9 +77,7 @@ def _compile_module(
     build.debug_options.xla_dump_hlo_pass_re = "spmd-partitioning|control-dep-rewriter"
     build.debug_options.xla_dump_hlo_as_text = True
 
-    module = _with_plain_axis_names(
-        _parse(_from_hlo(bytecode) if bytecode.startswith(b"HloModule") else bytecode), axis_names
-    )
+    module = _with_plain_axis_names(_parse(bytecode), axis_names)
     if b"num_batch_dims" in bytecode:
         for target in _batched_custom_calls(module):
             xla_client.register_custom_call_as_batch_partitionable(target)
@@ -88,14 +86,6 @@ def _compile_module(
         "CustomSPMDPartitioning", *callbacks, can_side_effecting_have_replicated_sharding=True
     )
     client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
-
-
-def _from_hlo(text: bytes) -> Any:
-    from jaxlib import _jax, xla_client
-
-    reader = getattr(xla_client, "hlo", None) or _jax
-    module = (reader if hasattr(reader, "hlo_module_from_text") else _jax).hlo_module_from_text(text.decode())
-    return _jax.mlir.xla_computation_to_mlir_module(xla_client.XlaComputation(module.as_serialized_hlo_module_proto()))
 
 
 def _parse(source: bytes | str) -> Any:

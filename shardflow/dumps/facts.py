@@ -10,14 +10,14 @@ from shardflow.hlo.collectives import OPCODES, WRITTEN_AS, Transfer, scattering_
 from shardflow.hlo.loops import RunCounts, counted_trips
 from shardflow.hlo.module import Instruction, Module, parse_module
 from shardflow.hlo.shardings import read_spec
-from shardflow.model.mesh import Mesh, size_of
+from shardflow.model.mesh import Mesh, local_shape, size_of
 from shardflow.model.values import Collective, Equation, Frame, Gap, Memory, Phase, Port, Source
 from shardflow.report import Report
 
 _MARK = 'is_spmd_generated="true"'
 
 
-def report_of(text: str, mesh: Mesh, path: Path) -> Report:
+def report_of(text: str, before: str | None, mesh: Mesh, path: Path) -> Report:
     module, places, header = parse_module(text), Places(text), text.partition("\n")[0]
     optimized = "is_scheduled=true" in header
     marks = _MARK in text and not optimized
@@ -59,7 +59,7 @@ def report_of(text: str, mesh: Mesh, path: Path) -> Report:
         platform_reads=(),
         basis="optimized" if optimized else "partitioned",
         mesh=dict(mesh),
-        inputs=_inputs(module, mesh),
+        inputs=_inputs(parse_module(before) if before else module, mesh, whole=bool(before)),
         outputs=(),
         constants=(),
         constants_baked=False,
@@ -102,13 +102,15 @@ def _scatters(transfer: Transfer, *, optimized: bool) -> bool:
     return fused if optimized else bool(scattering_slices(transfer))
 
 
-def _inputs(module: Module, mesh: Mesh) -> tuple[Port, ...]:
+def _inputs(module: Module, mesh: Mesh, *, whole: bool) -> tuple[Port, ...]:
+    """Before the partitioner a parameter has its `whole` shape, and afterwards its shard's."""
     parameters = [each for each in module.entry.parameters if not each.is_tuple]
     ports: list[Port] = []
     for parameter in parameters if any(each.attribute("sharding") for each in parameters) else ():
         dtype, local = parameter.arrays[0]
         if (spec := read_spec(parameter.attribute("sharding"), len(local), mesh)) is not None:
             shape = tuple(size * size_of(axes, mesh) for size, axes in zip(local, spec, strict=True))
+            shape, local = (local, local_shape(local, spec, mesh)) if whole else (shape, local)
             path, names = op_name(parameter) or parameter.name, (None,) * len(local)
             ports.append(
                 Port(len(ports), shape, local, dtype, spec, names, (), (), "device", "inferred", None, None, path)

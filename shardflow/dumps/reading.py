@@ -45,10 +45,13 @@ def read_folder(folder: Path, mesh: Mesh | None) -> tuple[Report, str]:
 
     chosen = max(modules.values(), key=weight)
     others = f", the largest of {len(modules)} modules; name another's file to read that" if len(modules) > 1 else ""
-    return read_module(read_text(chosen), chosen, mesh), f"Read {chosen.name}{others}."
+    earlier = min(folder.glob(f"{chosen.name.partition('.')[0]}.*.before_spmd-partitioning*.txt"), default=None)
+    before = read_text(earlier) if earlier and "after_spmd" in chosen.name else None
+    return read_module(read_text(chosen), chosen, mesh, before), f"Read {chosen.name}{others}."
 
 
-def read_module(text: str, path: Path, given: Mesh | None) -> Report:
+def read_module(text: str, path: Path, given: Mesh | None, before: str | None = None) -> Report:
+    """`before` is the same module just before the partitioner, which knows how the arguments are sharded."""
     text = _FENCE.sub("", _ANSI.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
     start = _HLO.search(text) or _MLIR.search(text)
     if start is None:
@@ -56,12 +59,16 @@ def read_module(text: str, path: Path, given: Mesh | None) -> Report:
     is_hlo = start.re is _HLO
     text = text[start.start() :] if is_hlo else _mlir_module(text, start.start(), path)
     try:
-        mesh = mesh_for(text, given)
-        if not is_hlo or _is_unpartitioned(text):
-            text = _partitioned(text)
+        mesh = mesh_for(text + (before or ""), given)
+        if is_hlo and _is_unpartitioned(text):
+            raise ShardflowError(
+                "This HLO is from before the partitioner, so it has no collectives yet. Give the StableHLO "
+                "(`lowered.as_text()`), or the HLO from after optimisation (`compiled.as_text()`)."
+            )
+        before, after = (before, text) if is_hlo else _partitioned(text)
         progress.stage("Reading the module")
         with collector_paused():
-            return report_of(text, mesh, path)
+            return report_of(after, before, mesh, path)
     except ShardflowError as error:
         raise ShardflowError(f"{path}: {error}") from None
     except (ArithmeticError, LookupError, MemoryError, RecursionError, ValueError) as error:
@@ -85,7 +92,7 @@ def _is_unpartitioned(text: str) -> bool:
     return bool(re.search(annotated, text)) and not re.search(r"use_global_device_ids=true.*is_spmd_generated", text)
 
 
-def _partitioned(text: str) -> str:
+def _partitioned(text: str) -> tuple[str, str]:
     def refuse(*_: Any) -> None:
         raise ShardflowError(
             "It uses `custom_partitioning`, which needs the Python that made it. Analyse that instead."
@@ -95,7 +102,7 @@ def _partitioned(text: str) -> str:
     progress.stage(f"Partitioning for {devices:,} devices")
     if devices == 1:
         raise ShardflowError("It was lowered for one device, so it says nothing of communication. Lower it on a mesh.")
-    module = text[: text.rfind("\n}") + 3] if text.startswith("HloModule") else text  # without log lines after it
-    job = Job(module.encode(errors="replace"), devices, (True,), (True,), "sdy." in text, (), refuse)
+    job = Job(text.encode(errors="replace"), devices, (True,), (True,), "sdy." in text, (), refuse)
     with start_compiler() as compiler:
-        return compiler.submit(job).after()
+        dumps = compiler.submit(job)
+        return dumps.before(), dumps.after()

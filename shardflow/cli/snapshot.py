@@ -1,0 +1,86 @@
+"""`shardflow snapshot`."""
+
+from __future__ import annotations
+
+import enum
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardflow import golden
+from shardflow.cli import options, terminal
+from shardflow.cli.batch import load_all
+from shardflow.cli.project import Project
+from shardflow.cli.targets import Request, file_stem
+from shardflow.config import Config
+from shardflow.errors import ShardflowError
+from shardflow.judgement import judged
+from shardflow.model.words import printable
+from shardflow.report import Report
+
+
+class Format(enum.StrEnum):
+    native = "native"
+    maxtext = "maxtext"
+
+
+def command(
+    target: Annotated[
+        str | None, typer.Argument(metavar="[TARGET]", help="By default, those in [tool.shardflow].")
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", metavar="FILE", help="The golden file. By default, one in snapshots/.")
+    ] = None,
+    update: Annotated[bool, typer.Option("--update", help="Write the golden files instead of checking them.")] = False,
+    form: Annotated[Format, typer.Option("--format", case_sensitive=False, help="The files' format.")] = Format.native,
+    mesh: options.MeshText = None,
+    devices: options.Devices = None,
+    hardware: options.HardwareName = None,
+    config: options.ConfigFile = None,
+) -> None:
+    """Check that the sharding of TARGET is still what its golden file says."""
+    project = Project.find(config)
+    requests = project.requests([target] if target else (), options.Overrides(mesh, devices, hardware))
+    if file and requests[1:]:
+        raise ShardflowError(
+            f"--file is for one program, and there are {len(requests)}. Give one TARGET and one --mesh."
+        )
+    paths = [file or _default_path(project, request, form) for request in requests]
+    for path in (path for path in paths if paths.count(path) > 1):
+        raise ShardflowError(f"Two targets would share the golden file {path}. Rename one of them.")
+    status = 0
+    for request, path, outcome in zip(requests, paths, load_all(requests), strict=True):
+        try:
+            if isinstance(outcome, ShardflowError):
+                raise outcome
+            for (report, own, _), each in zip(outcome, options.destinations(path, len(outcome)), strict=True):
+                settings = own or project.config
+                if not _handle(judged(report, settings)[0], each, form, settings, update=update):
+                    status = max(status, terminal.FOUND_SOMETHING)
+        except ShardflowError as error:
+            terminal.error(f"{request}: {error}" if requests[1:] else str(error))
+            status = terminal.COULD_NOT_ANALYSE
+    if status == terminal.FOUND_SOMETHING:
+        terminal.note("If this is meant, run the same command with --update, and commit the files.")
+    raise typer.Exit(status)
+
+
+def _default_path(project: Project, request: Request, form: Format) -> Path:
+    axes = "".join(f".{name}{size}" for name, size in (request.mesh or {}).items() if size > 1)
+    parts = [file_stem(request.target), axes, f".{request.hardware.name}" if request.hardware else ""]
+    name = re.sub(r"[^\w.-]+", "_", "".join(parts)) + (".maxtext.json" if form is Format.maxtext else ".json")
+    folder = (project.file.parent if project.file else Path.cwd()) / project.config.snapshot_dir
+    return Path(os.path.relpath(folder / name))
+
+
+def _handle(report: Report, path: Path, form: Format, config: Config, *, update: bool) -> bool:
+    shown, kind = printable(str(path)), form.value
+    if update:
+        terminal.write(f"{shown}: {'written' if golden.update(report, path, kind) else 'unchanged'}\n")  # type: ignore[arg-type]
+        return True
+    changes = golden.check(report, path, kind, config)  # type: ignore[arg-type]
+    terminal.write(f"{shown}: {'the golden file is missing' if changes is None else changes}\n")
+    return changes is not None and not changes

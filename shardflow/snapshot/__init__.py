@@ -1,0 +1,1 @@
+"""Golden files, and what has changed between two programs. Nothing here imports JAX."""

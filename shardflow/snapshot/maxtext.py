@@ -1,0 +1,75 @@
+"""MaxText's own "Activation Sharding Dump", so that a team can keep its golden files."""
+
+from __future__ import annotations
+
+import ast
+import json
+from typing import Any
+
+from shardflow.errors import ShardflowError
+from shardflow.files import StrPath
+from shardflow.model.facts import Facts
+from shardflow.model.mesh import Request
+from shardflow.snapshot.model import Layout, Snapshot
+from shardflow.snapshot.native import AGAIN, shape_in
+from shardflow.snapshot.taking import activations, constraints, numbered
+
+TITLE = "Activation Sharding Dump"
+_RECORDED_BY = "maybe_shard_with_name"
+
+
+def to_text(facts: Facts) -> str:
+    """MaxText records only what passes through one helper of its own. For other code, every constraint is a row."""
+
+    def helper(equation: int | None) -> str | None:
+        return next((frame.function for frame in facts.stacks[facts.equations[equation or 0].stack]), None)
+
+    found = constraints(facts)
+    recorded = [each for each in found if helper(each.equation) == _RECORDED_BY] or found
+    rows = [
+        {key: {"logic_axes": str(layout.names or "Unknown"), "PartitionSpec": _spec_text(layout.requested or ())}}
+        for key, layout in activations(facts, recorded)
+    ]
+    return json.dumps({TITLE: rows}, indent=2) + "\n"
+
+
+def _spec_text(spec: Request) -> str:
+    entries = ["UNCONSTRAINED" if axes is None else repr(axes[0] if len(axes) == 1 else axes or None) for axes in spec]
+    return f"P({', '.join(entries)}{',' * (len(entries) == 1)})"
+
+
+def is_dump(data: Any) -> bool:
+    return isinstance(data, dict) and TITLE in data
+
+
+def from_data(data: Any, path: StrPath) -> Snapshot:
+    """Rows that differ only in their key are one, since MaxText's keys are not always a variable's."""
+    if not is_dump(data):
+        raise ShardflowError(f'{path} has no "{TITLE}". If it is a native snapshot, leave out `--format maxtext`.')
+    keys: dict[Layout, str] = {}
+    try:
+        for key, row in (pair for entry in data[TITLE] for pair in entry.items()):
+            name, _, written = key.rpartition(": ")
+            shape = shape_in(written)
+            kind = f"{written.partition('[')[0].strip()}[{','.join(map(str, shape))}]"
+            keys.setdefault(_layout(kind, len(shape), row), f"{name}: {kind}")
+    except (AttributeError, LookupError, SyntaxError, TypeError, ValueError) as error:
+        raise ShardflowError(f"{path} is damaged: a row is not in MaxText's form ({error}). {AGAIN}") from None
+    return Snapshot("activations", None, None, {}, {}, activations=numbered((key, each) for each, key in keys.items()))
+
+
+def _layout(kind: str, rank: int, row: dict[str, str]) -> Layout:
+    def literal(text: str) -> tuple[Any, ...]:
+        text = text.strip().removeprefix("PartitionSpec").removeprefix("P")
+        found = ast.literal_eval(f"[{text.replace('P.UNCONSTRAINED', '...').replace('UNCONSTRAINED', '...')[1:-1]}]")
+        return (*found, *[None] * rank)[:rank]
+
+    spec = tuple(
+        None if entry is ... else (entry,) if isinstance(entry, str) else tuple(map(str, entry or ()))
+        for entry in literal(row["PartitionSpec"])
+    )
+    written = () if row["logic_axes"].strip() == "Unknown" else literal(row["logic_axes"])
+    names = tuple(
+        name if isinstance(name, str) else "*".join(name) if isinstance(name, tuple) else None for name in written
+    )
+    return Layout(kind, spec, spec, names if any(names) else None)

@@ -1,0 +1,47 @@
+"""What a snapshot holds. `docs/snapshots.md` describes the file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from shardflow.model.mesh import Request
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an input, an output or a constrained activation is laid out."""
+
+    type: str
+    spec: Request | None
+    """The compiler's."""
+    requested: Request | None = None
+    names: tuple[str | None, ...] | None = None
+    donated: bool = False
+    memory_kind: str = "device"
+    count: int = 1
+    """How many arrays, or for an activation how many lines, the entry stands for."""
+
+
+@dataclass(frozen=True)
+class Cost:
+    bytes: int
+    """What one device sends in one call."""
+    runs: int | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    jax: str | None
+    hardware: str | None
+    mesh: dict[str, int]
+    memory: dict[str, int | None]
+    inputs: dict[str, Layout] = field(default_factory=dict)
+    outputs: dict[str, Layout] = field(default_factory=dict)
+    activations: dict[str, Layout] = field(default_factory=dict)
+    collectives: dict[str, Cost] = field(default_factory=dict)
+    """By `KIND over AXES for OWNER`."""
+
+    @property
+    def traffic(self) -> int:
+        return sum(cost.bytes for cost in self.collectives.values())

@@ -1,0 +1,83 @@
+"""The snapshot file: versioned JSON with one entry on a line."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from typing import Any
+
+from shardflow.errors import ShardflowError
+from shardflow.files import StrPath
+from shardflow.model import codec
+from shardflow.model.mesh import MAX_DEVICES
+from shardflow.snapshot.model import Layout, Snapshot
+
+FORMAT = 1
+MARK = "shardflow snapshot"
+AGAIN = "Write it again with `shardflow snapshot --update`."
+_SECTIONS = ("inputs", "outputs", "activations", "collectives")
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Layout)}
+
+
+def to_text(snapshot: Snapshot) -> str:
+    def written(key: str, value: Any) -> str:
+        if key not in _SECTIONS or not value:
+            return json.dumps(value, ensure_ascii=False)
+        entries = (
+            {name: each for name, each in entry.items() if each != _DEFAULTS.get(name, ...)} for entry in value.values()
+        )
+        rows = (f"    {written('', name)}: {written('', entry)}" for name, entry in zip(value, entries, strict=True))
+        return "{\n" + ",\n".join(rows) + "\n  }"
+
+    data = {"format": FORMAT, "contents": MARK, **codec.encode(snapshot)}
+    return "{\n" + ",\n".join(f'  "{key}": {written(key, value)}' for key, value in data.items()) + "\n}\n"
+
+
+def parse_json(text: str, path: StrPath) -> Any:
+    if marker := re.search(r"^(<{7}|={7}|>{7})(?!\S)", text, re.MULTILINE):
+        line = text.count("\n", 0, marker.start()) + 1
+        raise ShardflowError(f"{path} has merge-conflict markers, from line {line}. Take either side. {AGAIN}")
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        for key in (key for key, value in pairs if found[key] != value):
+            raise ValueError(f"the key {key!r} is there twice")
+        return found
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except (ValueError, RecursionError) as error:
+        raise ShardflowError(f"{path} is damaged, or is not JSON: {error}. {AGAIN}") from None
+
+
+def is_snapshot(data: Any) -> bool:
+    return isinstance(data, dict) and data.get("contents") == MARK
+
+
+def from_data(data: Any, path: StrPath) -> Snapshot:
+    version = data.get("format") if is_snapshot(data) else None
+    if type(version) is not int or version < 1:
+        raise ShardflowError(f"{path} is not a shardflow snapshot. {AGAIN}")
+    if version > FORMAT:
+        raise ShardflowError(
+            f"{path} has format {version}, which is newer than the format {FORMAT} that this shardflow reads. "
+            "Upgrade shardflow."
+        )
+    try:
+        snapshot = codec.decode(Snapshot, data)
+    except codec.DecodeError as error:
+        raise ShardflowError(f"{path} is damaged: {error}. {AGAIN}") from None
+    for key, layout in (entry for section in _SECTIONS[:3] for entry in getattr(snapshot, section).items()):
+        ranks = {len(each) for each in (layout.spec, layout.requested, layout.names) if each is not None}
+        if not 0 < layout.count < 2**40 or ranks - {len(shape_in(layout.type))}:
+            raise ShardflowError(f"{path} is damaged: the parts of `{key}` do not fit together. {AGAIN}")
+    if not all(0 < size <= MAX_DEVICES for size in snapshot.mesh.values()):
+        raise ShardflowError(f"{path} is damaged: its mesh has an impossible size. {AGAIN}")
+    return snapshot
+
+
+def shape_in(type_text: str) -> tuple[int, ...]:
+    """The shape of `bfloat16[8,128]`. One that JAX printed may have mesh axes in it, as in `[8@data,128]`."""
+    dims = re.sub(r"@(\([^)]*\)|[^,\]]*)", "", type_text.partition("[")[2].partition("]")[0])
+    return tuple(map(int, re.findall(r"\d+", dims)))
