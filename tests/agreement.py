@@ -27,6 +27,6 @@ def faults(fn, args, mesh, *, file, **jit_options):
         found += [
             f"equation {equation.id} is typed {specs}"
             for equation, specs in zip(report.equations, typed, strict=True)
-            if [value.spec for value in equation.outputs] != specs
+            if any(spec not in (None, value.spec) for value, spec in zip(equation.outputs, specs, strict=True))
         ]
     return found

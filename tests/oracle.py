@@ -74,7 +74,10 @@ def disagreements(report, fn, args, mesh, **jit_options):
 
 
 def typed_specs(fn, args, mesh):
-    """The spec in JAX's own type for each output of each equation, at every depth and in program order."""
+    """The spec in JAX's own type for each output of each equation, at every depth and in program order.
+
+    Inside `auto_axes` a type leaves the layout to the compiler, which is None here.
+    """
 
     def visit(jaxpr):
         for eqn in jaxpr.eqns:
@@ -83,6 +86,8 @@ def typed_specs(fn, args, mesh):
                 yield from visit(inner)
 
     def spec_in(aval):
+        if jax.sharding.AxisType.Auto in aval.sharding.mesh.axis_types:
+            return None
         entries = getattr(aval.sharding.spec, "partitions", aval.sharding.spec)
         names = [() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries]
         return tuple(tuple(name for name in axes if mesh.shape[name] > 1) for axes in names)

@@ -147,8 +147,9 @@ class ConstraintWatcher:
                     [first if all(first == n for n in rest) else None for first, *rest in columns],
                 )
                 break
-        for adapter in self._adapters if frames else ():
-            if names := adapter.names_in_frame(frames[0]):
+        # Another library may have wrapped `with_sharding_constraint`, so the helper need not be the innermost frame.
+        for frame, adapter in itertools.product(frames[:_NEAR], self._adapters):
+            if names := adapter.names_in_frame(frame):
                 return adapter.writer, names
         return paired
 
