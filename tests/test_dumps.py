@@ -51,12 +51,19 @@ def test_hlo_that_has_no_collectives_yet_is_refused():
         read(lowered().as_text("hlo"))
 
 
+def test_two_modules_in_one_file_are_refused():
+    for text in (TPU, lowered().as_text()):
+        with pytest.raises(shardflow.ShardflowError, match="has 2 modules"):
+            read(f"{text}\n{text}")
+
+
 def test_a_dump_folder(tmp_path):
-    jax.jit(lambda x: x + 1).lower(1.0).compile({"xla_dump_to": str(tmp_path)})
+    larger = jax.jit(lambda key: jax.random.gamma(key, 2.0, (8, 8)), out_shardings=jax.NamedSharding(MESH, jax.P()))
+    larger.lower(jax.random.key(0)).compile({"xla_dump_to": str(tmp_path)})
     compiled = lowered().compile({"xla_dump_to": str(tmp_path), "xla_dump_hlo_pass_re": "spmd-partitioning"})
     report, which = read_folder(tmp_path, AXES)
     assert (summary(report), report.basis) == (expected(), "partitioned")
-    assert "largest of 2 modules" in which
+    assert "of 2 modules" in which
 
     for path in tmp_path.glob("*spmd-partitioning*"):
         path.unlink()

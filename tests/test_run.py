@@ -87,3 +87,23 @@ def test_a_script_that_fails_or_is_missing(folder):
     for script, message in (("broken.py", 'File "broken.py", line 1'), ("missing.py", "is not a script")):
         done = shardflow_command("run", "--", script, cwd=folder)
         assert (done.returncode, message in done.stderr) == (2, True)
+
+
+def test_stand_ins_are_placed_as_real_arrays_are(folder):
+    (folder / "place.py").write_text("""\
+import jax, jax.numpy as jnp, numpy as np
+sharding = jax.NamedSharding(jax.make_mesh((2,), ("data",)), jax.P("data"))
+shards = [jax.device_put(np.zeros((2**23,), np.float32), device) for device in jax.devices()]
+assert [each.devices() for each in shards] == [{device} for device in jax.devices()]
+x = jax.make_array_from_single_device_arrays((2**24,), sharding, shards)
+assert x.format.sharding == sharding
+def step(x, held): return x + jax.device_put(held, jax.memory.Space.Device)
+jax.jit(step)(x, jax.device_put(x, jax.memory.Space.Host))
+""")
+    done = shardflow_command("run", "--jit", "step", "--devices", "2", "-o", "step.json", "place.py", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    inputs = shardflow.load(folder / "step.json").inputs
+    assert [(port.spec, port.memory_kind) for port in inputs] == [
+        ((("data",),), "device"),
+        ((("data",),), "pinned_host"),
+    ]

@@ -1,10 +1,12 @@
 """Golden files and diffs."""
 
+import dataclasses
 import functools
 import json
 import random
 import runpy
 
+import jax
 import pytest
 
 import shardflow
@@ -13,7 +15,7 @@ from shardflow.snapshot import maxtext
 from shardflow.snapshot.native import to_text
 from shardflow.snapshot.taking import snapshot_of
 from shardflow.testing import assert_matches_snapshot
-from tests.programs import ROOT, python, shardflow_command
+from tests.programs import MESH, ROOT, array, python, shardflow_command
 from tests.test_report_file import places
 
 MODEL = """\
@@ -107,6 +109,48 @@ def test_a_rename_passes(edited, edit):
     assert not changes
     assert ("→" in str(changes)) == (edit[0] != "def layer")
     assert bool(shardflow.diff(edited(), edited(*edit), config=Config(fail_on_rename=True))) == (edit[0] != "def layer")
+
+
+def test_any_change_to_the_layout_of_a_layer_fails():
+    """Also where weights only swap their layouts, and whichever way they were folded."""
+    port, chance = shardflow.load(ROOT / "tests/formats/report-1.json").inputs[0], random.Random(0)
+    base = shardflow.analyze(lambda x: x, array((8,)), mesh=MESH)
+    paths = [f"p[{layer}]['fc{weight}']" for layer in range(4) for weight in (1, 2)]
+
+    def report(split):
+        ports = [
+            dataclasses.replace(port, path=path, shape=(8,), names=(None,), spec=(("data",) * each,))
+            for path, each in zip(paths, split, strict=True)
+        ]
+        return dataclasses.replace(base, inputs=tuple(ports))
+
+    assert list(snapshot_of(report([0, 1] * 4)).inputs) == ["p[*]['fc1']", "p[*]['fc2']"]
+    for _ in range(1000):
+        old = chance.choice([[0, 1] * 4, chance.choices([0, 1], k=8), chance.choices([0, 0, 0, 1], k=8)])
+        new = chance.choice([old, old[::-1], chance.sample(old, 8), [1 - each for each in old]])
+        assert bool(shardflow.diff(report(old), report(new))) == (old != new), (old, new)
+
+
+def test_constraints_that_swap_and_a_new_loop_fail():
+    def swapped(first, second):
+        def fn(x):
+            x = jax.lax.with_sharding_constraint(x, first)
+            return jax.lax.with_sharding_constraint(x, second)
+
+        return shardflow.analyze(fn, array((8, 8)), mesh=MESH, out_shardings=jax.P())
+
+    changes = shardflow.diff(swapped(jax.P("data"), jax.P(None, "data")), swapped(jax.P(None, "data"), jax.P("data")))
+    assert "sharding" in {each.kind for each in changes.changes}
+
+    def centre(x):
+        return x - x.mean(0)
+
+    def looped(x):
+        return jax.lax.while_loop(lambda each: each[0] < 9, lambda each: (each[0] * 2, centre(each[1])), (1.0, x))[1]
+
+    changes = shardflow.diff(*(shardflow.analyze(fn, array((8, 8), "data")) for fn in (centre, looped)))
+    assert changes
+    assert "all-reduce over data is now in a loop of unknown length" in str(changes)
 
 
 def test_tolerances_and_the_version_of_jax(edited, tmp_path):

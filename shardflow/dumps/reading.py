@@ -19,6 +19,8 @@ from shardflow.report import Report
 
 _HLO = re.compile(r"\bHloModule [\w.-]")
 _MLIR = re.compile(r"^#loc\d* = loc\(|\bmodule (?:@\S+ )?(?:attributes )?\{", re.MULTILINE)
+_MLIR_MODULE = re.compile(r"^module @\S+ attributes \{", re.MULTILINE)
+_HLO_MODULE = re.compile(r"^ENTRY ", re.MULTILINE)
 _ANSI = re.compile(r"\x1b\[[0-9;]*m")
 _FENCE = re.compile(r"^```.*", re.MULTILINE)
 # The stages of a dump, best first. The partitioner's own output still has the program's dtypes and lines.
@@ -38,16 +40,23 @@ def read_folder(folder: Path, mesh: Mesh | None) -> tuple[Report, str]:
     if not modules:
         raise ShardflowError(f"{folder} has no HLO module in it. Give the folder that `--xla_dump_to` wrote.")
 
-    def weight(path: Path) -> tuple[bool, int]:
-        with open(path, "rb") as file:
-            head = file.read(2**20).decode(errors="replace")
-        return devices_in(head) > 1, path.stat().st_size
-
-    chosen = max(modules.values(), key=weight)
-    others = f", the largest of {len(modules)} modules; name another's file to read that" if len(modules) > 1 else ""
+    weights = {path: _weight(path) for path in modules.values()}
+    chosen, *rest = sorted(weights, key=weights.__getitem__, reverse=True)
+    others = f", which of {len(modules)} modules has the most collectives" if rest else ""
+    if rivals := [path.name for path in rest if weights[path][1]]:
+        others += ". These communicate too, and can be read by naming their files: " + ", ".join(rivals[:5])
     earlier = min(folder.glob(f"{chosen.name.partition('.')[0]}.*.before_spmd-partitioning*.txt"), default=None)
     before = read_text(earlier) if earlier and "after_spmd" in chosen.name else None
     return read_module(read_text(chosen), chosen, mesh, before), f"Read {chosen.name}{others}."
+
+
+def _weight(path: Path) -> tuple[bool, int, int]:
+    """Size alone would mislead: an initialiser is often larger than the step."""
+    with open(path, encoding="utf-8", errors="replace") as file:
+        sharded = devices_in(file.read(2**20)) > 1
+        file.seek(0)
+        collectives = sum("channel_id=" in line for line in file) if sharded else 0
+    return sharded, collectives, path.stat().st_size
 
 
 def read_module(text: str, path: Path, given: Mesh | None, before: str | None = None) -> Report:
@@ -56,6 +65,8 @@ def read_module(text: str, path: Path, given: Mesh | None, before: str | None = 
     start = _HLO.search(text) or _MLIR.search(text)
     if start is None:
         raise ShardflowError(f"{path} is neither HLO nor StableHLO text.")
+    if (count := len(_HLO_MODULE.findall(text)) + len(_MLIR_MODULE.findall(text))) > 1:
+        raise ShardflowError(f"{path} has {count} modules in it. Save the one that you want in a file of its own.")
     is_hlo = start.re is _HLO
     text = text[start.start() :] if is_hlo else _mlir_module(text, start.start(), path)
     try:

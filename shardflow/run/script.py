@@ -121,7 +121,8 @@ class _Runner:
             missed = f"`{self.jit}` was never called.{did_you_mean(self.jit, names)} " if self.jit else ""
             met = "".join(f"\n  {line}" for line in outcome.listing())
             raise ShardflowError(
-                f"{missed}{outcome.ending}\n" + (f"It called these jits:{met}" if met else "It called no jit.")
+                f"{missed}{outcome.ending}\n"
+                + (f"It called these jits:{met}" if met else "It called no jit. A `pmap` does not count.")
             )
         return outcome
 

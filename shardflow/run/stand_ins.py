@@ -16,6 +16,7 @@ import numpy as np
 from jax._src import array, core, dispatch, dtypes, pjit
 from jax._src.interpreters import partial_eval
 from jax._src.numpy import array_methods
+from jax.experimental.layout import Format
 from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from shardflow.capture.patches import intercepting
@@ -49,6 +50,7 @@ class StandIn(jax.Array):
     sharding = property(lambda self: self._sharding)  # type: ignore[assignment]
     committed = property(lambda self: self._committed)  # type: ignore[assignment]
     device = property(lambda self: self._sharding)  # type: ignore[assignment]
+    format = property(lambda self: Format(None, self._sharding))
     is_fully_replicated = property(lambda self: self._sharding.is_fully_replicated)  # type: ignore[assignment]
 
     def devices(self) -> set[Any]:
@@ -100,6 +102,7 @@ def standing_in() -> Iterator[None]:
         intercepting(dispatch, "_batched_device_put_impl", _device_put, everywhere=True),
         intercepting(array, "make_array_from_callback", _from_callback, everywhere=True),
         intercepting(jax, "make_array_from_callback", _from_callback, everywhere=True),
+        intercepting(jax, "make_array_from_single_device_arrays", _from_shards, everywhere=True),
     ):
         yield
 
@@ -168,10 +171,24 @@ def _device_put(original: Callable[..., Any], *values: Any, **params: Any) -> li
         place = getattr(place, "sharding", place)
         if isinstance(value, StandIn) or (isinstance(value, np.ndarray) and value.nbytes >= LARGE):
             kept = getattr(value, "sharding", None) or SingleDeviceSharding(jax.local_devices()[0])
-            results.append(StandIn(core.typeof(value), place if isinstance(place, Sharding) else kept))
+            results.append(StandIn(core.typeof(value), _placed(kept, place)))
         else:
             results += original(value, **{name: each[index : index + 1] for name, each in params.items()})
     return results
+
+
+def _placed(current: Sharding, place: Any) -> Sharding:
+    if isinstance(place, jax.memory.Space):
+        return current.with_memory_kind(core.mem_space_to_kind(place))
+    if place is None or isinstance(place, Sharding):
+        return place or current
+    return SingleDeviceSharding(place)
+
+
+def _from_shards(original: Callable[..., Any], shape: Any, sharding: Any, arrays: Any, **options: Any) -> Any:
+    if not any(isinstance(each, StandIn) for each in arrays):
+        return original(shape, sharding, arrays, **options)
+    return StandIn(core.ShapedArray(tuple(shape), arrays[0].dtype), sharding)
 
 
 def _from_callback(

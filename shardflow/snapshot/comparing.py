@@ -142,11 +142,16 @@ def _traffic_changes(old: Snapshot, new: Snapshot, config: Config) -> Iterator[C
     """Judged by kind and axes, so that code may move between functions and files."""
     owners: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
     present: list[set[str]] = [set(), set()]
+    open_ended: list[set[str]] = [set(), set()]
     for side, snapshot in enumerate((old, new)):
         for key, cost in snapshot.collectives.items():
             group, _, owner = key.partition(" for ")
             owners[group][owner][side] += cost.bytes
             present[side].add(group)
+            open_ended[side] |= {group} if cost.runs is None else set()
+    for group in sorted((open_ended[0] ^ open_ended[1]) & present[0] & present[1]):
+        state = "now" if group in open_ended[1] else "no longer"
+        yield Change("traffic", f"{group} is {state} in a loop of unknown length")
     for group, by_owner in owners.items():
         before, after = (sum(sizes[side] for sizes in by_owner.values()) for side in (0, 1))
         moved = sorted(
@@ -173,6 +178,8 @@ def _setup_changes(old: Snapshot, new: Snapshot) -> Iterator[Change]:
     if old.jax and new.jax and old.jax != new.jax:
         text = f"JAX went from {old.jax} to {new.jax}, which may itself change what the compiler does"
         yield Change("version", text, fails=False)
+    if any(side.memory and side.jax is None for side in (old, new)):
+        yield Change("version", "compiler text does not show activations, outputs or donation", fails=False)
     if old.mesh != new.mesh:
         yield Change(
             "setup",

@@ -54,13 +54,32 @@ def _folded(entries: Iterable[tuple[str, Layout]]) -> tuple[dict[str, Layout], d
     for path, layout in entries:
         families[_NUMBER.sub("*", path), layout.type].append((path, layout))
     found, keys = list[tuple[str, Layout]](), dict[str, str]()
-    for members in families.values():
-        usual, count = Counter(layout for _, layout in members).most_common(1)[0]
-        key = _starred([path for path, _ in members])
-        keys |= {path: key for path, _ in members}
-        found += [(key, dataclasses.replace(usual, count=count))] if count > 1 else []
-        found += [(path, layout) for path, layout in members if layout != usual or count == 1]
+    for members in (group for family in families.values() for group in _alike(family)):
+        keys |= dict.fromkeys((path for path, _ in members), _starred([path for path, _ in members]))
+        found += _entries(members)
     return numbered(found), keys
+
+
+def _alike(members: list[tuple[str, Layout]]) -> list[list[tuple[str, Layout]]]:
+    """A number may tell weights apart, as in `fc1` and `fc2`. Where layouts differ, only the layer's number folds.
+
+    That is the one with the most values. It is chosen by the paths alone, so that two snapshots fold the same way.
+    """
+    if len({layout for _, layout in members}) == 1:
+        return [members]
+    numbers = [_NUMBER.findall(path) for path, _ in members]
+    widths = [len(set(column)) for column in zip(*numbers, strict=False)]
+    layer = widths.index(max(widths)) if widths else 0
+    groups: dict[tuple[str, ...], list[tuple[str, Layout]]] = defaultdict(list)
+    for own, member in zip(numbers, members, strict=True):
+        groups[*own[:layer], *own[layer + 1 :]].append(member)
+    return list(groups.values())
+
+
+def _entries(members: list[tuple[str, Layout]]) -> list[tuple[str, Layout]]:
+    usual, count = Counter(layout for _, layout in members).most_common(1)[0]
+    folded = [(_starred([path for path, _ in members]), dataclasses.replace(usual, count=count))] if count > 1 else []
+    return folded + [(path, layout) for path, layout in members if layout != usual or count == 1]
 
 
 def _starred(paths: list[str]) -> str:
