@@ -15,7 +15,8 @@ from shardflow.model import codec
 from shardflow.model.facts import Facts
 from shardflow.model.integrity import problems
 from shardflow.render import text
-from shardflow.render.picture import write_picture
+from shardflow.render.folding import diagram_of
+from shardflow.render.views import View
 
 if TYPE_CHECKING:
     import networkx
@@ -48,15 +49,32 @@ class Report(Facts):
         """Write the report as JSON, for `shardflow.load` and for the command line."""
         write_atomically(path, to_json(self))
 
-    def to_dot(self) -> str:
-        """The picture as Graphviz source."""
+    def to_dot(self, *, full: bool = False, around: str | None = None, phase: str | None = None) -> str:
+        """The picture as Graphviz source. The options are those of `render`."""
         from shardflow.render.dot import to_dot  # pydot is slow to import
 
-        return to_dot(self)
+        return to_dot(diagram_of(self, View(full, around, phase)), self)
 
-    def render(self, path: StrPath) -> None:
-        """Draw the report as `.svg`, `.png` or `.dot`, by the suffix of `path`."""
-        write_picture(self, path)
+    def render(self, path: StrPath, *, full: bool = False, around: str | None = None, phase: str | None = None) -> None:
+        """Draw the report as `.svg`, `.png`, `.dot` or `.html`, by the suffix of `path`.
+
+        Args:
+            path: The file to write.
+            full: Draw every equation, however many there are.
+            around: Draw only the neighbourhood of a `"file.py:line"`, a named scope or a finding's rule.
+            phase: Draw only `"forward"`, `"backward"` or `"remat"`.
+        """
+        from shardflow.render.picture import write_picture
+
+        write_picture(self, path, View(full, around, phase))
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """A notebook shows the picture at a legible size, in a pane that scrolls."""
+        from shardflow.render.picture import drawn
+
+        svg = "<svg" + drawn(self, View(), "svg")[1].decode().partition("<svg")[2]
+        pane = f'<div style="max-height:80vh;overflow:auto"><div style="width:max-content">{svg}</div></div>'
+        return {"text/plain": str(self), "text/html": pane, "image/svg+xml": svg}
 
     def __str__(self) -> str:
         return self.to_text()

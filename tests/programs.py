@@ -5,6 +5,7 @@ import linecache
 import math
 import os
 import pkgutil
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import shardflow
 from tests import cases
 
 ROOT = Path(__file__).parents[1]
@@ -75,3 +77,19 @@ def python(*arguments, cwd=ROOT, **variables):
 
 def shardflow_command(*arguments, cwd=ROOT, **variables):
     return python("-m", "shardflow", *arguments, cwd=cwd, **variables)
+
+
+AWKWARD = '<script>a"b x:y {z} \\N größe &amp;'
+
+
+def awkward_report(folder):
+    """With text that means something to DOT or to HTML in a scope, a mesh axis, a path and a line of source."""
+    (folder / "awkward.py").write_text(
+        "import jax\n"
+        "def fn(xs):\n"
+        f"    with jax.named_scope({AWKWARD!r}):\n"
+        f"        return (2 * [*xs.values()][0]).sum()  # {AWKWARD} </script><!-- $script\n",
+        encoding="utf-8",
+    )
+    fn, x = runpy.run_path(str(folder / "awkward.py"))["fn"], jax.ShapeDtypeStruct((8,), "float32")
+    return shardflow.analyze(fn, {AWKWARD: x}, mesh={AWKWARD: 4}, in_shardings=jax.P(AWKWARD))

@@ -28,20 +28,20 @@ def explain(facts: Facts, at: str | None) -> str:
     if at is None:
         title, moves, values = "The costliest collectives", [move for move in inquiry.moves if move.collectives], []
     else:
-        source = _line(facts, at)
-        here = {each.id: each for each in facts.equations if source in _lines_of(facts, each)}
+        source = place_in(facts, at)
+        here = {each.id: each for each in facts.equations if source in lines_of(facts, each)}
         title = f"{source}: {facts.code.get(str(source), '').strip()}".rstrip(": ")
         moves = [move for move in inquiry.moves if _is_at(move, source, here)]
-        values = _results(inquiry, here) if here else [port for port in facts.inputs if port.shape]
+        values = results_of(inquiry, here) if here else [port for port in facts.inputs if port.shape]
     blocks = _distinct(
-        [list(_about_move(inquiry, move)) for move in sorted(moves, key=lambda move: -move.traffic)[:200]]
+        [list(about_move(inquiry, move)) for move in sorted(moves, key=lambda move: -move.traffic)[:200]]
     )
     blocks = blocks or [["Nothing is communicated here." if at else "Nothing is communicated."]]
     blocks += _distinct([list(_about_value(inquiry, value)) for value in values[:200]])
     return "\n\n".join("\n".join(map(words.printable, block)) for block in [[title], *blocks])
 
 
-def _line(facts: Facts, at: str) -> Source:
+def place_in(facts: Facts, at: str) -> Source:
     file, _, line = (part.strip() for part in str(at).replace("\\", "/").rpartition(":"))
     if not file or not line.isdecimal():
         raise ShardflowError(f"Cannot read `{at}` as a place. Write it like model.py:31.")
@@ -61,7 +61,7 @@ def _line(facts: Facts, at: str) -> Source:
     return found[0]
 
 
-def _lines_of(facts: Facts, equation: Equation) -> list[Source]:
+def lines_of(facts: Facts, equation: Equation) -> list[Source]:
     return [equation.source, *(frame.source for frame in facts.stacks[equation.stack])]
 
 
@@ -70,7 +70,7 @@ def _is_at(move: Move, source: Source, here: dict[int, Equation]) -> bool:
     return own or (move.demand is not None and move.demand.anchor.source == source)
 
 
-def _results(inquiry: Inquiry, here: dict[int, Equation]) -> list[Value]:
+def results_of(inquiry: Inquiry, here: dict[int, Equation]) -> list[Value]:
     """What the line hands on to other lines, in the forward pass if it has one."""
     flow = inquiry.flow
     equations = [each for each in here.values() if each.phase == "forward"] or list(here.values())
@@ -88,7 +88,7 @@ def _distinct(blocks: list[list[str]]) -> list[list[str]]:
     return unique if len(unique) <= _SHOWN else [*unique[:_SHOWN], [f"and {len(unique) - _SHOWN:,} more"]]
 
 
-def _about_move(inquiry: Inquiry, move: Move) -> Iterator[str]:
+def about_move(inquiry: Inquiry, move: Move) -> Iterator[str]:
     what = "; ".join(words.collectives_text(move.collectives)) or "a free reshard"
     where = f" at {move.equation.source}{words.phase_text(move.equation)}" if move.equation else ""
     yield what + where + (f", {format_bytes(move.traffic)} of traffic" if move.collectives else "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,25 +11,40 @@ import typer
 from shardflow.cli import options, terminal
 from shardflow.cli.project import Project
 from shardflow.cli.targets import file_stem
-from shardflow.render.picture import check_destination
+
+
+class Phase(enum.StrEnum):
+    forward = "forward"
+    backward = "backward"
+    remat = "remat"
 
 
 def command(
     target: options.Target,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="An .svg, .png or .dot file. By default, an SVG here."),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="An .svg, .png, .dot or .html file. By default, an SVG here."
+        ),
     ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Draw every equation.")] = False,
+    around: Annotated[
+        str | None,
+        typer.Option("--around", metavar="WHAT", help="Draw what is near a FILE:LINE, a scope or a finding's rule."),
+    ] = None,
+    phase: Annotated[Phase | None, typer.Option("--phase", case_sensitive=False, help="Draw one phase.")] = None,
     mesh: options.MeshText = None,
     devices: options.Devices = None,
     hardware: options.HardwareName = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Draw the dataflow of TARGET, with its shardings and collectives."""
+    from shardflow.render.picture import check_destination  # pydot is slow to import
+
     output = output or Path(f"{file_stem(target)}.svg")
     check_destination(output)
     reports = Project.find(config).reports(target, options.Overrides(mesh, devices, hardware))
     for report, path in zip(reports, options.destinations(output, len(reports)), strict=True):
         with terminal.working("Drawing"):
-            report.render(path)
+            report.render(path, full=full, around=around, phase=phase and phase.value)
         terminal.write(f"{path}\n")

@@ -9,7 +9,7 @@ from typing import Literal
 from shardflow.graph import flows
 from shardflow.model import words
 from shardflow.model.facts import Facts
-from shardflow.model.values import Collective, Equation, Reshard, Value
+from shardflow.model.values import Collective, Equation, Finding, Reshard, Value
 
 Kind = Literal["input", "output", "constant", "equation", "crossing", "reshard"]
 
@@ -27,6 +27,19 @@ class Box:
     reshards: list[Reshard] = field(default_factory=list)
     copies: int = 1
     """How many like it the box stands for."""
+    findings: list[Finding] = field(default_factory=list)
+    members: list[Box] = field(default_factory=list)
+    """In a folded picture, the boxes of the whole diagram that this one stands for."""
+    is_centre: bool = False
+
+    @property
+    def is_faulty(self) -> bool:
+        return any(each.severity != "info" for each in self.findings)
+
+    @property
+    def weights(self) -> list[str]:
+        """The paths of the weights that it communicates."""
+        return list(dict.fromkeys(each.cause.weight for each in self.collectives if each.cause and each.cause.weight))
 
 
 @dataclass(frozen=True)
@@ -41,7 +54,7 @@ class Arrow:
 class Diagram:
     boxes: list[Box]
     arrows: list[Arrow]
-    note: str = ""
+    notes: list[str] = field(default_factory=list)
 
 
 def is_region(equation: Equation) -> bool:
@@ -87,6 +100,7 @@ class _Builder:
             self.boxes.append(box)
         arrows = self._arrows()
         self._place_the_rest()
+        self._place_findings()
         return Diagram(self.boxes, arrows)
 
     def _add(self, box: Box, node: str | None = None) -> None:
@@ -106,17 +120,21 @@ class _Builder:
             self._add(Box("crossing", f"from {equation.primitive}", (value,), equation, region))
 
     def _arrows(self) -> list[Arrow]:
-        arrows = []
+        arrows, last_trip = [], dict[Box, Box]()
         for flow in flows(self.facts):
             source = self.of_value[flow.value.id]
             target = self.of_node.get(flow.target) if flow.becomes is None else self.of_value[flow.becomes]
             if target is None:  # the operand of a call or loop, which is drawn by its links
                 continue
+            if source in last_trip and target.equation is source.equation and target.region != source.region:
+                source = last_trip[source]  # a loop's result is its carry, as the body leaves it
             if flow.reshard is not None:
                 region = source.region if flow.kind == "carry" else None
                 moved = self._reshard_box(flow.reshard, region)
                 arrows.append(Arrow(source, moved))
                 source = moved
+            if flow.kind == "carry":
+                last_trip[target] = source
             arrows.append(Arrow(source, target, "back" if flow.kind == "carry" else "direct"))
         return list(dict.fromkeys(arrows))
 
@@ -162,3 +180,22 @@ class _Builder:
                 homes.setdefault(index, self.of_reshard[reshard])
         for index, collective in enumerate(facts.collectives):
             (homes.get(index) or box_at(collective.equation, collective.value)).collectives.append(collective)
+
+    def _place_findings(self) -> None:
+        """At what a finding communicates, else at its equations, else at its weights, else at its line."""
+        homes: dict[object, list[Box]] = defaultdict(list)
+        for box in self.boxes:
+            for collective in box.collectives:
+                homes[collective].append(box)
+            if box.kind in ("input", "output"):
+                homes[box.title].append(box)
+            elif box.equation is not None and box.kind != "reshard" and box.equation.id not in homes:
+                homes[box.equation.id].append(box)
+                homes.setdefault(box.equation.source, [box])
+        for finding in self.facts.findings:
+            collectives = [self.facts.collectives[index] for index in finding.collectives]
+            for keys in (collectives, finding.equations, finding.weights, [finding.source]):
+                if boxes := dict.fromkeys(box for key in keys for box in homes.get(key, ())):
+                    for box in boxes:
+                        box.findings.append(finding)
+                    break

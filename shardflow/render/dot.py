@@ -1,26 +1,27 @@
-"""A report as Graphviz source."""
+"""A diagram as Graphviz source."""
 
 from __future__ import annotations
 
-import html
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import pydot
 
-from shardflow.model import words
 from shardflow.model.facts import Facts
-from shardflow.model.values import Value
-from shardflow.render.diagram import Box, region_around, whole_diagram
-from shardflow.render.folding import folded
+from shardflow.model.traffic import traffic
+from shardflow.model.values import Finding
+from shardflow.render import colours
+from shardflow.render.colours import FAULT, MUTED
+from shardflow.render.diagram import Box, Diagram
+from shardflow.render.frames import Frame, frames_of
+from shardflow.render.labels import rows_of, tooltip_of
+from shardflow.render.markup import cell, chip, label, row, tooltip
 from shardflow.render.summary import summarize
 
 _FONT = "Helvetica,Arial,sans-serif"
-_INK, _MUTED, _LINE, _ALERT = "#1f2328", "#59636e", "#8c959f", "#b33c00"
-_FILLS = {"input": "#ddebf7", "output": "#ddebf7", "constant": "#eeeeee", "crossing": "#f6f8fa", "reshard": "#fff8dc"}
-_COMMUNICATING = "#ffe2cc"
-_ROWS_SHOWN = 4
-_LONGEST_LINE = 60
+_CAPTION_WIDTH = 100
+_FINDINGS_SHOWN = 5
 _ARROWS: dict[str, dict[str, Any]] = {
     "direct": {},
     "folded": {"style": "dashed"},
@@ -28,92 +29,114 @@ _ARROWS: dict[str, dict[str, Any]] = {
 }
 
 
-def to_dot(facts: Facts) -> str:
-    diagram = folded(whole_diagram(facts), facts)
-    summary = summarize(facts)
-    caption = [_row(summary.title, bold=True, size=16, whole=True)]
-    caption += [_row(line, size=12, whole=True) for line in summary.lines]
-    caption += [_row(line, colour=_ALERT, whole=True) for line in summary.warnings]
-    caption += [_row(diagram.note, colour=_MUTED, whole=True)] if diagram.note else []
-    graph = pydot.Dot("shardflow", graph_type="digraph", label=_table(caption), labelloc="t", labeljust="l")
-    graph.set_graph_defaults(fontname=_FONT, nodesep=0.25, ranksep=0.3, pad=0.2, newrank="true", tooltip='" "')
-    graph.set_node_defaults(fontname=_FONT, fontsize=11, shape="box", margin='"0.08,0.03"', color=_LINE)
-    graph.set_edge_defaults(color=_LINE, arrowsize=0.7)
+def node_names(diagram: Diagram) -> dict[Box, str]:
+    return {box: f"n{index}" for index, box in enumerate(diagram.boxes)}
 
-    frames: dict[int | None, Any] = {None: graph}
 
-    def frame(region: int | None) -> Any:
-        if region not in frames:
-            assert region is not None
-            equation = facts.equations[region]
-            title = _row(f"{words.equation_text(equation)}{words.phase_text(equation)}", bold=True, size=13)
-            label = _table([title, _row(str(equation.source), colour=_MUTED, size=9)])
-            frames[region] = pydot.Cluster(str(region), label=label, style="rounded", color=_MUTED)
-            frame(region_around(facts, equation)).add_subgraph(frames[region])
-        return frames[region]
+def to_dot(diagram: Diagram, facts: Facts, *, titled: bool = True) -> str:
+    caption = [*(_title(facts) if titled else ()), *_notes(diagram), *_legend(diagram, facts)]
+    graph = pydot.Dot("shardflow", graph_type="digraph", label=label(caption), labelloc="t", labeljust="l")
+    graph.set_graph_defaults(fontname=_FONT, nodesep=0.2, ranksep=0.25, pad=0.2, newrank="true", tooltip='" "')
+    graph.set("bgcolor", colours.PAPER)
+    graph.set_node_defaults(fontname=_FONT, fontsize=11, shape="box", margin='"0.08,0.03"')
+    graph.set_edge_defaults(color=colours.LINE, arrowsize=0.7, tooltip='" "')
 
-    names = {box: f"n{index}" for index, box in enumerate(diagram.boxes)}
+    clusters: dict[tuple[Frame, ...], Any] = {(): graph}
+
+    def cluster(path: tuple[Frame, ...]) -> Any:
+        if path not in clusters:
+            parent = cluster(path[:-1])
+            clusters[path] = _cluster(path[-1], str(len(clusters)), facts)
+            parent.add_subgraph(clusters[path])
+        return clusters[path]
+
+    names, paths = node_names(diagram), frames_of(diagram.boxes, facts)
+    total, told = sum(map(traffic, facts.collectives)), set[Finding]()
     for box, name in names.items():
-        frame(box.region).add_node(_node(box, name, facts))
+        repeats = max((frame.repeats for frame in paths[box]), default=1)
+        rows = rows_of(box, facts, repeats=repeats, total=total, told=told)
+        texts: dict[str, Any] = {"label": label(rows), "tooltip": tooltip(tooltip_of(box, facts))}
+        cluster(paths[box]).add_node(pydot.Node(name, id=name, **texts, **_style(box, total)))
     for arrow in diagram.arrows:
-        graph.add_edge(pydot.Edge(names[arrow.source], names[arrow.target], **_ARROWS[arrow.kind]))
+        # A heavier arrow is kept shorter, so a box stays beside those in its own frame.
+        weight = 4 if paths[arrow.source] == paths[arrow.target] else 1
+        graph.add_edge(pydot.Edge(names[arrow.source], names[arrow.target], weight=weight, **_ARROWS[arrow.kind]))
     return graph.to_string()
 
 
-def _node(box: Box, name: str, facts: Facts) -> pydot.Node:
-    phase = words.phase_text(box.equation) if box.equation else ""
-    copies = f"  ({box.copies:,} alike)" if box.copies > 1 else ""
-    rows = [_row(_shortened(box.title) + phase + copies, bold=box.kind != "crossing", whole=True)]
-    moves = [words.reshard_text(each) + ("" if each.collectives else ", free") for each in box.reshards]
-    if box.kind == "reshard":
-        rows += [_row(words.type_text(box.values[0])), _row(moves[0], whole=True)]
-    else:
-        rows += _some(map(_value_row, box.values)) + _some(_row(f"reshard {move}", whole=True) for move in moves)
-    rows += _some(_row(text, bold=True, colour=_ALERT, whole=True) for text in words.collectives_text(box.collectives))
-    if box.equation and box.kind != "crossing":
-        rows.append(_row(str(box.equation.source), colour=_MUTED, size=9))
-
-    stack = facts.stacks[box.equation.stack][:8] if box.equation else ()
-    return pydot.Node(
+def _cluster(frame: Frame, name: str, facts: Facts) -> pydot.Cluster:
+    is_scope = frame.region is None and frame.repeats == 1
+    rows = [row(cell(frame.title, MUTED, 12) if is_scope else cell(frame.title, size=18, style="b"))]
+    rows += [] if frame.region is None else [row(cell(str(facts.equations[frame.region].source), MUTED, 9))]
+    return pydot.Cluster(
         name,
-        label=_table(rows),
-        style='"filled,rounded"' if box.kind in ("input", "output", "reshard") else "filled",
-        fillcolor=_COMMUNICATING if box.collectives else _FILLS.get(box.kind, "white"),
-        tooltip=_tooltip([box.title, *(f"{frame.source} in {frame.function}" for frame in stack)]),
-        color=_ALERT if box.collectives else _LINE,
-        penwidth=2 if box.collectives else 1,
+        label=label(rows),
+        style=f'"rounded,filled{",dashed" if is_scope else ""}"',
+        color=colours.LINE,
+        fillcolor=colours.BACKWARD_FRAME if frame.backward else colours.FRAME,
     )
 
 
-def _value_row(value: Value) -> str:
-    return _row(words.value_text(value), colour=_INK if value.spec is not None else _ALERT, whole=True)
+def _style(box: Box, total: int) -> dict[str, Any]:
+    is_port = box.kind in ("input", "output", "constant")
+    is_backward = box.equation is not None and box.equation.phase != "forward"
+    fill, line, width = (
+        colours.PORT if is_port else colours.BACKWARD if is_backward else colours.PAPER,
+        colours.LINE,
+        1.0,
+    )
+    if box.is_faulty:
+        fill, line, width = colours.FAULTY, FAULT, 6
+    elif box.collectives:
+        share = sum(map(traffic, box.collectives)) * box.copies / (total or 1)
+        fill, line, width = colours.COMMUNICATING, colours.COSTLY, round(1 + min(3, 8 * share**0.5), 1)
+    style = '"filled,rounded"' if is_port or box.kind == "reshard" else "filled"
+    return {"style": style, "fillcolor": fill, "color": line, "penwidth": width}
 
 
-def _some(rows: Iterable[str]) -> list[str]:
-    rows = list(rows)
-    if len(rows) <= _ROWS_SHOWN + 1:
-        return rows
-    return [*rows[:_ROWS_SHOWN], _row(f"and {len(rows) - _ROWS_SHOWN:,} more", colour=_MUTED)]
+def _wrapped(text: str, colour: str, size: int = 11) -> Iterator[str]:
+    return (row(cell(line, colour, size)) for line in textwrap.wrap(text, _CAPTION_WIDTH, subsequent_indent="    "))
 
 
-def _shortened(text: str) -> str:
-    """The end of a path says the most."""
-    return text if len(text) <= _LONGEST_LINE else f"…{text[1 - _LONGEST_LINE :]}"
+def _title(facts: Facts) -> Iterator[str]:
+    summary = summarize(facts)
+    yield row(cell(summary.title, size=16, style="b"))
+    yield from (row(cell(line, size=12)) for line in summary.lines)
+    serious = [f"{f.severity} {f.rule} at {f.source}: {f.message}" for f in facts.findings if f.severity != "info"]
+    if hidden := serious[_FINDINGS_SHOWN:]:
+        serious[_FINDINGS_SHOWN:] = [f"and {len(hidden):,} more: see `shardflow lint`"]
+    for line in (*serious, *summary.warnings):
+        yield from _wrapped(line, FAULT)
 
 
-def _row(text: str, *, bold: bool = False, colour: str = _INK, size: int = 11, whole: bool = False) -> str:
-    # Graphviz reads `\N` and the like even in HTML labels, and its parser is upset by `]` and by an empty cell.
-    shown = words.printable(text if whole else _shortened(text)) or " "
-    shown = html.escape(shown).replace("\\", "\\\\").replace("]", "&#93;")
-    shown = f"<b>{shown}</b>" if bold else shown
-    return f'<tr><td align="left"><font color="{colour}" point-size="{size}">{shown}</font></td></tr>'
+def _notes(diagram: Diagram) -> Iterator[str]:
+    return _wrapped(" ".join(diagram.notes), MUTED)
 
 
-def _table(rows: list[str]) -> str:
-    return f'<<table border="0" cellspacing="0" cellpadding="1">{"".join(rows)}</table>>'
+def _legend(diagram: Diagram, facts: Facts) -> Iterator[str]:
+    def sample(text: str, fill: str, line: str = colours.LINE, width: int = 1) -> str:
+        return cell(text, size=10, attributes=f'border="{width}" color="{line}" bgcolor="{fill}" cellpadding="2"')
 
+    def words(text: str) -> str:
+        return cell(text, MUTED, 10)
 
-def _tooltip(lines: list[str]) -> str:
-    # A tooltip is unescaped twice.
-    escaped = (html.escape(words.printable(line)).replace("\\", "\\" * 4) for line in lines)
-    return '"' + "&#10;".join(escaped) + '"'
+    if axes := [name for name, size in facts.mesh.items() if size > 1]:
+        yield row(
+            words("Mesh axes: "),
+            *(chip(name, facts.mesh, text=f"{name}={facts.mesh[name]}") for name in axes),
+            words("   On a value: "),
+            chip(axes[0], facts.mesh, text="explicit"),
+            chip(axes[0], facts.mesh, explicit=False, text="inferred"),
+        )
+    samples = [sample("input or output", colours.PORT), sample("forward", colours.PAPER)]
+    if any(box.equation and box.equation.phase != "forward" for box in diagram.boxes):
+        samples.append(sample("backward or remat", colours.BACKWARD))
+    samples.append(sample("communicates: heavier is costlier", colours.COMMUNICATING, colours.COSTLY, 2))
+    if any(box.is_faulty for box in diagram.boxes):
+        samples.append(sample("finding", colours.FAULTY, FAULT, 3))
+    yield row(words("Boxes: "), *samples)
+    meanings = {"folded": "dashed passes through what is left out", "back": "dotted leads to the next trip"}
+    kinds = {arrow.kind for arrow in diagram.arrows}
+    if drawn := [text for kind, text in meanings.items() if kind in kinds]:
+        yield row(words(f"Arrows: {'; '.join(drawn)}."))
+    yield row(words(" "))

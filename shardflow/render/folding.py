@@ -3,66 +3,125 @@
 from __future__ import annotations
 
 import dataclasses
-import graphlib
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from shardflow.model import words
 from shardflow.model.facts import Facts
 from shardflow.model.sizes import bytes_of, format_bytes
 from shardflow.model.traffic import traffic
-from shardflow.render.diagram import Arrow, Box, Diagram, is_region
+from shardflow.render.arrows import arrows_between, in_flow_order
+from shardflow.render.diagram import Box, Diagram, is_region, whole_diagram
+from shardflow.render.views import View, chosen
 
 MAX_BOXES = 100
-_MAX_ARROWS_IN = 12
+_WHOLE = 48
+"""A program of up to this many boxes is drawn whole."""
+_RAW = 5000
+"""A full picture of more boxes than this is not even tidied."""
+_LOOSE_PORTS = 6
+_TINY = 1024
 _CONTRACTIONS = ("conv_general_dilated", "dot_general", "pallas_call", "ragged_dot_general")
 
 
-def folded(diagram: Diagram, facts: Facts) -> Diagram:
+def diagram_of(facts: Facts, view: View, limit: int = MAX_BOXES) -> Diagram:
     """A small program whole. Of a larger one, the boxes that matter most, with those that repeat drawn once."""
-    boxes = [box for box in diagram.boxes if not _is_idle(box)]
-    if len(boxes) <= MAX_BOXES:
-        return Diagram(boxes, _arrows_between([[box] for box in boxes], diagram, all_shown=True))
+    diagram = whole_diagram(facts)
+    boxes = [box for box in chosen(diagram, facts, view) if not _is_idle(box)]
+    notes = [f"Around {view.around}, which is marked ◆."] if view.around is not None else []
+    notes += [f"Only the {view.phase} phase."] if view.phase else []
+    if view.full and len(boxes) > _RAW and not notes:
+        return diagram
+    order = in_flow_order(diagram)
+    if view.full or len(boxes) <= min(_WHOLE, limit):
+        return Diagram(boxes, arrows_between(boxes, diagram, order, thin=False), notes)
 
-    served = {arrow.target for arrow in diagram.arrows if arrow.source.kind == "reshard" and arrow.source.collectives}
+    kept = [box for box in _with_reshards_absorbed(boxes, diagram) if view.around or _rank(box) is not None]
     alike: dict[Hashable, list[Box]] = defaultdict(list)
-    for box in boxes:
-        if _rank(box, served) is not None:
-            alike[_likeness(box, facts)].append(box)
-    ranked = sorted(alike.values(), key=lambda group: (_rank(group[0], served), -_weight(group)))
-    position = {box: index for index, box in enumerate(_in_flow_order(diagram))}
-    groups = sorted(ranked[:MAX_BOXES], key=lambda group: position[group[0]])
+    bundles = _bundles(kept)
+    for box in kept:
+        alike[bundles.get(box) or _likeness(box, facts)].append(box)
+    ranked = sorted(alike.values(), key=lambda group: (_rank(group[0]) or 9, -_weight(group)))
+    position = {box: index for index, box in enumerate(order)}
+    heads = [_merged(group, bundles) for group in ranked[:limit]]
+    heads.sort(
+        key=lambda head: (head.kind == "output", min(position[box] for box in head.members if _leads(box, head)))
+    )
 
-    merged = {group[0]: dataclasses.replace(group[0], copies=len(group)) for group in groups}
-    arrows = [
-        Arrow(merged[arrow.source], merged[arrow.target], arrow.kind)
-        for arrow in _arrows_between(groups, diagram, all_shown=False)
-    ]
-    note = "Folded: boxes that repeat are drawn once, and a dashed arrow passes through equations that are left out."
-    if hidden := [each for group in ranked[MAX_BOXES:] for box in group for each in box.collectives]:
+    notes.append("Folded: what repeats is drawn once, and what neither contracts nor communicates is left out.")
+    if hidden := [each for group in ranked[limit:] for box in group for each in box.collectives]:
         sent = format_bytes(sum(map(traffic, hidden)))
-        note += f" The cheapest {words.counted(len(hidden), 'collective')} ({sent} of traffic) are left out too."
-    joined = {end for arrow in arrows for end in (arrow.source, arrow.target)}
-    return Diagram([box for box in merged.values() if box in joined or box.collectives or not arrows], arrows, note)
+        notes.append(f"The cheapest {words.counted(len(hidden), 'collective')} ({sent} of traffic) are left out too.")
+    elif ranked[limit:]:
+        notes.append(f"So are the {len(ranked) - limit:,} smallest of the rest.")
+    return Diagram(heads, arrows_between(heads, diagram, order, thin=True), notes)
+
+
+def _leads(member: Box, head: Box) -> bool:
+    return member.kind == head.kind
 
 
 def _is_idle(box: Box) -> bool:
-    """A value that only passes out of a call is already drawn where it is made."""
+    """A value that only passes into or out of a call is already drawn where it is made."""
     passing = box.kind == "crossing" and box.equation is not None and not is_region(box.equation)
-    return passing and not (box.collectives or box.reshards or box.values[0].requested)
+    return passing and not (box.collectives or box.reshards or box.findings or box.values[0].requested)
 
 
-def _rank(box: Box, served: set[Box]) -> int | None:
-    """Lower is kept first. None is never kept in a folded picture."""
-    if box.collectives:
-        return 0
-    if box.kind == "equation" and box.equation and (box in served or box.equation.primitive in _CONTRACTIONS):
+def _with_reshards_absorbed(boxes: list[Box], diagram: Diagram) -> list[Box]:
+    """A reshard for one equation is drawn in that equation's box, which halves the width of a layer."""
+    readers: dict[Box, list[Box]] = defaultdict(list)
+    for arrow in diagram.arrows:
+        readers[arrow.source].append(arrow.target)
+    kept = dict.fromkeys(boxes)
+    for box in boxes:
+        if box.kind == "reshard" and len(readers[box]) == 1:
+            host = readers[box][0]
+            if host in kept and host.kind == "equation" and host.region == box.region:
+                del kept[box]
+                host.members = [*(host.members or [host]), box]
+                host.reshards, host.collectives = host.reshards + box.reshards, box.collectives + host.collectives
+                host.findings = list(dict.fromkeys(host.findings + box.findings))
+    return list(kept)
+
+
+def _bundles(boxes: list[Box]) -> dict[Box, tuple[str, str]]:
+    """Many inputs or outputs are drawn as one box for each branch of their pytree, such as `state.params`."""
+    bundles: dict[Box, tuple[str, str]] = {}
+    for kind in ("input", "output"):
+        ports = [box for box in boxes if box.kind == kind]
+        if len(ports) > _LOOSE_PORTS:
+            for depth in (2, 1, 0):
+                found = {box: (kind, "".join(re.findall(r"\[.*?\]|\.?[^.\[]+", box.title)[:depth])) for box in ports}
+                if len(set(found.values())) <= _LOOSE_PORTS - 1:
+                    break
+            bundles |= {box: key for box, key in found.items() if not box.collectives and not box.is_centre}
+    return bundles
+
+
+def _merged(group: list[Box], bundles: dict[Box, tuple[str, str]]) -> Box:
+    first, members = group[0], [member for box in group for member in box.members or [box]]
+    if first in bundles and group[1:]:
+        values = tuple(value for box in group for value in box.values)
+        findings = list(dict.fromkeys(each for box in group for each in box.findings))
+        return Box(first.kind, bundles[first][1] or f"{first.kind}s", values, findings=findings, members=members)
+    title = re.sub(r"\d+", "*", first.title) if any(box.title != first.title for box in group) else first.title
+    return dataclasses.replace(first, title=title, copies=len(group), members=members)
+
+
+def _rank(box: Box) -> int | None:
+    """Lower is kept first. None is never kept in a folded picture of the whole program."""
+    if box.is_faulty or box.is_centre:
         return 1
     if box.kind in ("input", "output"):
-        return 2 if box.kind == "input" else 3
+        return 2
+    if box.collectives:
+        return 3
+    if box.kind == "equation" and box.equation and box.equation.primitive in _CONTRACTIONS:
+        return 4
     annotated = box.kind == "equation" and any(value.origin == "explicit" for value in box.values)
-    return 4 if annotated or box.reshards else None
+    # The backward pass and remat only repeat the constraints of the forward pass.
+    return 5 if box.reshards or (annotated and box.equation and box.equation.phase == "forward") else None
 
 
 def _weight(group: list[Box]) -> int:
@@ -73,70 +132,15 @@ def _weight(group: list[Box]) -> int:
 def _likeness(box: Box, facts: Facts) -> Hashable:
     """Equal for the copies of a box in each layer of a model."""
     region = None if box.region is None else facts.equations[box.region]
+    tiny = bool(box.collectives) and all(each.bytes < _TINY for each in box.collectives)
+    words_in = (box.title, box.equation.scope if box.equation else "", *box.weights)
     return (
         box.kind,
-        re.sub(r"\d+", "", box.title),
-        box.equation and (facts.stacks[box.equation.stack][:3], box.equation.phase),
+        re.sub(r"\d+", "", "\n".join(words_in)),
+        box.equation and (box.equation.source, box.equation.phase, tiny or facts.stacks[box.equation.stack][:3]),
         region and (region.source, region.phase, region.length),
         tuple((value.shape, value.dtype, value.spec) for value in box.values),
         tuple((each.kind, each.axes, each.bytes, each.count) for each in box.collectives),
         tuple((each.before, each.after) for each in box.reshards),
+        tuple(each.rule for each in box.findings),
     )
-
-
-def _sources(diagram: Diagram) -> dict[Box, list[Box]]:
-    sources: dict[Box, list[Box]] = {box: [] for box in diagram.boxes}
-    for arrow in diagram.arrows:
-        if arrow.kind != "back":
-            sources[arrow.target].append(arrow.source)
-    return sources
-
-
-def _in_flow_order(diagram: Diagram) -> list[Box]:
-    try:
-        return list(graphlib.TopologicalSorter(_sources(diagram)).static_order())
-    except graphlib.CycleError:  # only a report that was edited by hand
-        return diagram.boxes
-
-
-def _arrows_between(groups: list[list[Box]], diagram: Diagram, *, all_shown: bool) -> list[Arrow]:
-    """Arrows between the first boxes of the groups, wherever data flows from one to another through no third.
-
-    Sets of groups are bit masks, which keeps this linear in the size of the program.
-    """
-    number = {box: index for index, group in enumerate(groups) for box in group}
-    sources = _sources(diagram)
-    nearest: dict[Box, int] = defaultdict(int)
-    direct, reaching = [0] * len(groups), [0] * len(groups)
-    for box in _in_flow_order(diagram):
-        for source in sources[box]:
-            nearest[box] |= nearest[source]
-        if (index := number.get(box)) is not None:
-            reaching[index] |= nearest[box]
-            direct[index] |= sum({1 << number[source] for source in sources[box] if source in number})
-            nearest[box] = 1 << index
-
-    heads = [group[0] for group in groups]
-    if all_shown:
-        arrows = [Arrow(heads[each], head) for head, mask in zip(heads, reaching, strict=True) for each in _bits(mask)]
-        rounds = [arrow for arrow in diagram.arrows if arrow.kind == "back" and arrow.target in number]
-        return arrows + [
-            Arrow(heads[each], arrow.target, "back") for arrow in rounds for each in _bits(nearest[arrow.source])
-        ]
-
-    # Groups are in flow order. An arrow that a longer way already implies is clutter, unless it is direct.
-    arrows, above = [], [0] * len(groups)
-    for index, head in enumerate(heads):
-        earlier = sorted((each for each in _bits(reaching[index]) if each < index), reverse=True)
-        drawn = 0
-        for each in earlier:
-            is_direct = direct[index] >> each & 1
-            if (is_direct or not above[index] >> each & 1) and drawn < _MAX_ARROWS_IN:
-                arrows.append(Arrow(heads[each], head, "direct" if is_direct else "folded"))
-                above[index] |= above[each] | 1 << each
-                drawn += 1
-    return arrows
-
-
-def _bits(mask: int) -> Iterator[int]:
-    return (index for index in range(mask.bit_length()) if mask >> index & 1)

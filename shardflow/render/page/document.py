@@ -1,0 +1,125 @@
+"""The page's HTML. It can be read without its script, which only adds choosing, sorting, searching and zooming."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import html
+import itertools
+import json
+import string
+from collections.abc import Iterator
+from importlib import resources
+
+from shardflow.model import words
+from shardflow.model.facts import Facts
+from shardflow.model.mesh import Axes
+from shardflow.model.sizes import format_bytes, short_dtype
+from shardflow.model.traffic import traffic
+from shardflow.model.values import Source, Value
+from shardflow.render import colours
+from shardflow.render.diagram import Diagram
+from shardflow.render.page.rows import Index, Line, Selection
+from shardflow.render.summary import summarize
+
+
+def page_of(facts: Facts, diagram: Diagram, svg: str) -> str:
+    template, script, style = (
+        resources.files(__package__).joinpath(f"page.{kind}").read_text(encoding="utf-8")
+        for kind in ("html", "js", "css")
+    )
+    summary, page = summarize(facts), _Page(Index(facts, diagram))
+    recoloured = "".join(
+        f'#graph [{part}="{light}"]{{{part}:{dark}}}'
+        for light, dark in colours.IN_THE_DARK.items()
+        for part in ("fill", "stroke")
+    )
+    return string.Template(template).substitute(
+        title=_text(summary.title),
+        summary="".join(f"<p>{_text(line)}</p>" for line in summary.lines)
+        + "".join(f'<p class="warning">{_text(line)}</p>' for line in summary.warnings),
+        findings="".join(page.findings()) or "<li>None.</li>",
+        collectives="".join(page.collectives()) or '<tr><td colspan="8">Nothing is communicated.</td></tr>',
+        source="".join(page.source()),
+        graph="<svg" + svg.partition("<svg")[2],
+        style=f"{style}@media (prefers-color-scheme:dark){{{recoloured}}}",
+        script=script,
+        digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _text(text: object) -> str:
+    return html.escape(words.printable(str(text)))
+
+
+class _Page:
+    def __init__(self, index: Index) -> None:
+        self.index, self.facts, self.lines = index, index.facts, index.lines()
+        self.ids = {source: f"l{number}" for number, source in enumerate(self.lines)}
+
+    def _choice(self, selection: Selection) -> str:
+        data = {
+            "line": self.ids.get(selection.line),
+            "nodes": selection.nodes,
+            "causes": [self.ids[each] for each in selection.cause_lines if each in self.ids] + selection.cause_nodes,
+            "story": "\n".join(map(words.printable, selection.story)),
+        }
+        return f'data-choice="{html.escape(json.dumps(data))}"'
+
+    def _chips(self, axes: Axes, *, explicit: bool = True) -> str:
+        chips = []
+        for axis in axes:
+            fill, ink = colours.swatch_of(axis, self.facts.mesh)
+            kind = "explicit" if explicit else "inferred"
+            chips.append(f'<span class="axis {kind}" style="--fill:{fill};--text:{ink}">{_text(axis)}</span>')
+        return " ".join(chips)
+
+    def findings(self) -> Iterator[str]:
+        for each in self.facts.findings:
+            yield (
+                f'<li {self._choice(self.index.of_finding(each))}><button class="{each.severity}">'
+                f"{each.severity} {_text(each.rule)}</button> {_text(each.message)} "
+                f"<small>{_text(each.source)}</small></li>"
+            )
+
+    def collectives(self) -> Iterator[str]:
+        for group in sorted(self.index.groups(), key=lambda group: -sum(map(traffic, group))):
+            first, sent = group[0], sum(map(traffic, group))
+            open_ended, runs = any(each.count is None for each in group), sum(each.count or 0 for each in group)
+            yield (
+                f"<tr {self._choice(self.index.of_collectives(group))}><td><button>{_text(first.kind)}</button></td>"
+                f"<td>{self._chips(first.axes)}</td>"
+                f'<td data-number="{first.bytes}">{format_bytes(first.bytes)}</td>'
+                f'<td data-number="{runs}">{words.runs_text(None if open_ended else runs)}</td>'
+                f'<td data-number="{sent}">{words.traffic_text(sent, open_ended=open_ended)}</td>'
+                f"<td>{self.index.phase_of(first)}</td><td>{_text(first.source)}</td>"
+                f"<td>{_text(first.cause.text if first.cause else '')}</td></tr>"
+            )
+
+    def source(self) -> Iterator[str]:
+        for file, sources in itertools.groupby(self.lines, key=lambda source: source.file):
+            yield f'<tbody><tr><th colspan="3" scope="rowgroup">{_text(file)}</th></tr>'
+            last = None
+            for source in sources:
+                yield self._line(source, self.lines[source], after_gap=last not in (None, source.line - 1))
+                last = source.line
+            yield "</tbody>"
+
+    def _line(self, source: Source, line: Line, *, after_gap: bool) -> str:
+        notes = [f'<b class="{each.severity}">{each.severity} {_text(each.rule)}</b>' for each in line.findings]
+        notes += [f'<b class="sent">{_text(text)}</b>' for text in words.collectives_text(line.collectives)]
+        notes += map(self._value, line.values)
+        code = self.facts.code.get(str(source), "").expandtabs(4).rstrip()
+        return (
+            f'<tr id="{self.ids[source]}" class="{"gap" if after_gap else ""}"><td>{source.line}</td>'
+            f"<td><code>{_text(code)}</code></td><td>{''.join(f'<div>{note}</div>' for note in notes)}</td></tr>"
+        )
+
+    def _value(self, value: Value) -> str:
+        explicit = value.origin == "explicit"
+        dims = (
+            f"{_text(f'{name}=' if name else '')}{size} {self._chips(axes, explicit=explicit)}".rstrip()
+            for name, size, axes in zip(value.names, value.shape, value.spec or itertools.repeat(()), strict=False)
+        )
+        unknown = " (sharding unknown)" if value.spec is None else ""
+        return f"{_text(short_dtype(value.dtype))}[{', '.join(dims)}]{unknown}"

@@ -1,0 +1,103 @@
+"""What the page lists: collectives with their chains of causes, and lines of source with what happens on them."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from shardflow.causes.explain import about_move, results_of
+from shardflow.causes.inquiry import Inquiry
+from shardflow.model import words
+from shardflow.model.facts import Facts
+from shardflow.model.values import Collective, Equation, Finding, Source, Value
+from shardflow.render.diagram import Diagram
+from shardflow.render.dot import node_names
+
+_VALUES_SHOWN = 3
+
+
+@dataclass
+class Selection:
+    """What lights up when a collective or a finding is chosen."""
+
+    line: Source
+    nodes: list[str]
+    story: list[str]
+    cause_lines: list[Source] = field(default_factory=list)
+    cause_nodes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Line:
+    values: list[Value] = field(default_factory=list)
+    collectives: list[Collective] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+class Index:
+    def __init__(self, facts: Facts, diagram: Diagram) -> None:
+        self.facts = facts
+        self._inquiry = Inquiry(facts)
+        moves = self._inquiry.moves if facts.basis == "trace" else ()
+        self._moves = {each: move for move in moves for each in move.collectives}
+        self._nodes: dict[Collective | Finding | int, list[str]] = defaultdict(list)
+        for box, name in node_names(diagram).items():
+            for member in box.members or [box]:
+                made = [] if member.kind in ("reshard", "output") else [value.id for value in member.values]
+                keys: list[Collective | Finding | int] = [*member.collectives, *member.findings, *made]
+                for key in keys:
+                    self._nodes[key].append(name)
+
+    def _nodes_of(self, keys: Iterable[Collective | Finding | int | None]) -> list[str]:
+        return list(dict.fromkeys(name for key in keys if key is not None for name in self._nodes.get(key, ())))
+
+    def groups(self) -> list[list[Collective]]:
+        """Collectives that differ only in their layer are one row."""
+        found: dict[object, list[Collective]] = defaultdict(list)
+        for each in self.facts.collectives:
+            cause = re.sub(r"\d+", "", each.cause.text) if each.cause else ""
+            found[each.kind, each.axes, each.bytes, each.source, cause, self.phase_of(each)].append(each)
+        return list(found.values())
+
+    def phase_of(self, collective: Collective) -> str:
+        return "forward" if collective.equation is None else self.facts.equations[collective.equation].phase
+
+    def of_collectives(self, group: list[Collective]) -> Selection:
+        first, flow = group[0], self._inquiry.flow
+        selection = Selection(first.source, self._nodes_of(group), [words.collective_text(first)])
+        if move := self._moves.get(first):
+            trails = [trail for trail in (move.supply, move.rival, move.demand) if trail]
+            values = [value for trail in trails for value, _ in trail.places]
+            lines = [maker.source for value in values if (maker := flow.made_by(value))]
+            selection.story = list(about_move(self._inquiry, move))
+            selection.cause_lines = list(dict.fromkeys([*lines, *(trail.anchor.source for trail in trails)]))
+            selection.cause_nodes = self._nodes_of(values)
+        return selection
+
+    def of_finding(self, finding: Finding) -> Selection:
+        story = [finding.message, *(f"  note: {note}" for note in finding.notes)]
+        story += [f"  {each.file}:{each.line}: {each.label}" for each in finding.related]
+        selection = Selection(finding.source, self._nodes_of([finding]), [*story, f"  help: {finding.help}"])
+        if finding.collectives:
+            chain = self.of_collectives([self.facts.collectives[finding.collectives[0]]])
+            selection.cause_lines, selection.cause_nodes = chain.cause_lines, chain.cause_nodes
+        selection.cause_lines += [Source(each.file, each.line) for each in finding.related]
+        return selection
+
+    def lines(self) -> dict[Source, Line]:
+        facts, lines = self.facts, defaultdict[Source, Line](Line)
+        here: dict[Source, dict[int, Equation]] = defaultdict(dict)
+        for equation in facts.equations:
+            here[equation.source][equation.id] = equation
+        for source in (facts.source, *(frame.source for stack in facts.stacks for frame in stack)):
+            lines[source] = Line()
+        for source, equations in here.items():
+            values = (value for value in results_of(self._inquiry, equations) if value.shape)
+            lines[source].values = list({words.value_text(value): value for value in values}.values())[:_VALUES_SHOWN]
+        for collective in facts.collectives:
+            lines[collective.source].collectives.append(collective)
+        for finding in facts.findings:
+            lines[finding.source].findings.append(finding)
+        return dict(sorted(lines.items(), key=lambda each: (each[0].file, each[0].line)))
