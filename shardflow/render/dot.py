@@ -38,7 +38,7 @@ def to_dot(diagram: Diagram, facts: Facts, *, titled: bool = True) -> str:
     graph = pydot.Dot("shardflow", graph_type="digraph", label=label(caption), labelloc="t", labeljust="l")
     graph.set_graph_defaults(fontname=_FONT, nodesep=0.2, ranksep=0.25, pad=0.2, newrank="true", tooltip='" "')
     graph.set("bgcolor", colours.PAPER)
-    graph.set_node_defaults(fontname=_FONT, fontsize=11, shape="box", margin='"0.08,0.03"')
+    graph.set_node_defaults(fontname=_FONT, fontsize=11, shape="box", margin='"0.12,0.05"')
     graph.set_edge_defaults(color=colours.LINE, arrowsize=0.7, tooltip='" "')
 
     clusters: dict[tuple[Frame, ...], Any] = {(): graph}
@@ -59,7 +59,7 @@ def to_dot(diagram: Diagram, facts: Facts, *, titled: bool = True) -> str:
         cluster(paths[box]).add_node(pydot.Node(name, id=name, **texts, **_style(box, total)))
     for arrow in diagram.arrows:
         # A heavier arrow is kept shorter, so a box stays beside those in its own frame.
-        weight = 4 if paths[arrow.source] == paths[arrow.target] else 1
+        weight = 4 if paths[arrow.source] == paths[arrow.target] else 1 if arrow.source.kind == "input" else 2
         graph.add_edge(pydot.Edge(names[arrow.source], names[arrow.target], weight=weight, **_ARROWS[arrow.kind]))
     return graph.to_string()
 

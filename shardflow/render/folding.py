@@ -49,12 +49,12 @@ def diagram_of(facts: Facts, view: View, limit: int = MAX_BOXES) -> Diagram:
         key=lambda head: (head.kind == "output", min(position[box] for box in head.members if _leads(box, head)))
     )
 
-    notes.append("Folded: what repeats is drawn once, and what neither contracts nor communicates is left out.")
+    notes.append("Folded: what repeats is drawn once, and most of what neither contracts nor communicates is left out.")
     if hidden := [each for group in ranked[limit:] for box in group for each in box.collectives]:
         sent = format_bytes(sum(map(traffic, hidden)))
         notes.append(f"The cheapest {words.counted(len(hidden), 'collective')} ({sent} of traffic) are left out too.")
     elif ranked[limit:]:
-        notes.append(f"So are the {len(ranked) - limit:,} smallest of the rest.")
+        notes.append(f"There is no room for {len(ranked) - limit:,} smaller boxes that do not communicate.")
     return Diagram(heads, arrows_between(heads, diagram, order, thin=True), notes)
 
 

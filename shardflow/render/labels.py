@@ -27,10 +27,14 @@ def rows_of(box: Box, facts: Facts, *, repeats: int, total: int, told: set[Findi
         yield from _finding(finding, in_full=finding not in told)
         told.add(finding)
     phase = words.phase_text(box.equation) if box.equation else ""
-    copies = f"  ×{box.copies:,}" if box.copies not in (1, repeats) else ""
+    each_time, over = divmod(box.copies, repeats)
+    copies = f"  ×{box.copies:,} in all" if over else f"  ×{each_time:,}" if each_time > 1 else ""
+    weights = box.weights
+    if any(set(each.weights) - set(weights) for each in box.members):
+        weights = [re.sub(r"\d+", "*", each) for each in weights]
     title = ("◆ " if box.is_centre else "") + _shortened(box.title) + phase + copies
     yield row(cell(title, style="" if box.kind == "crossing" else "b"))
-    yield from _some([[row(cell(_shortened(each), MUTED, 10))] for each in box.weights])
+    yield from _some([[row(cell(_shortened(each), MUTED, 10))] for each in weights])
     if box.kind in ("input", "output") and box.values[1:]:
         yield from _bundle(box, facts.mesh)
     elif box.kind == "reshard":
@@ -60,7 +64,7 @@ def _finding(finding: Finding, *, in_full: bool) -> Iterator[str]:
     yield row(cell(f"{finding.severity} {finding.rule}", PAPER, 16, "b", f'bgcolor="{FAULT}" cellpadding="3"'))
     for line in textwrap.wrap(finding.message if in_full else finding.name, _WIDTH, max_lines=4, placeholder=" …"):
         yield row(cell(line, FAULT, 12, "b"))
-    yield row(cell(f"Change {_shortened(str(finding.source))}", FAULT, 10))
+    yield row(cell(f"culprit: {_shortened(str(finding.source))}", FAULT, 10))
 
 
 def _type(value: Value) -> str:
@@ -71,7 +75,7 @@ def _value(value: Value, mesh: Mesh) -> Iterator[str]:
     """Its type, and then a row for each dimension that has a name or is split."""
     remarks = ["sharding unknown"] if value.spec is None else []
     if value.shape and value.spec is not None and not any(value.spec):
-        remarks.append(f"one for each of {words.axes_text(value.manual)}" if value.manual else "replicated")
+        remarks.append("local" if value.manual else "replicated")
     remarks += [f"unreduced over {words.axes_text(value.unreduced)}"] if value.unreduced else []
     remarks += [value.memory_kind] if value.memory_kind != "device" else []
     explicit = value.origin == "explicit"
@@ -95,14 +99,12 @@ def _bundle(box: Box, mesh: Mesh) -> Iterator[str]:
     yield row(cell(words.counted(len(box.values), "array") + held, MUTED, 10))
     alike: dict[tuple[str, str, Spec | None], list[Value]] = defaultdict(list)
     for value in box.values:
-        path = value.path if isinstance(value, Port) else ""
+        path = value.path.removeprefix(box.title) if isinstance(value, Port) else ""
         alike[re.sub(r"\d+", "*", path), _type(value), value.spec].append(value)
     blocks = []
     for (pattern, _, _), values in sorted(alike.items(), key=lambda each: -_footprint(each[1])):
-        path = f"{pattern} ×{len(values):,}" if values[1:] else getattr(values[0], "path", "")
-        blocks.append(
-            [row(cell(_shortened(path.removeprefix(box.title)), size=10, style="b")), *_value(values[0], mesh)]
-        )
+        path = f"{pattern} ×{len(values):,}" if values[1:] else getattr(values[0], "path", "").removeprefix(box.title)
+        blocks.append([row(cell(_shortened(path), size=10, style="b")), *_value(values[0], mesh)])
     yield from _some(blocks, 2)
 
 
