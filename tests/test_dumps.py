@@ -51,6 +51,11 @@ def test_hlo_that_has_no_collectives_yet_is_refused():
         read(lowered().as_text("hlo"))
 
 
+@pytest.mark.parametrize(("old", "new"), [("\n", "  \n"), (" ", "\xa0")])
+def test_text_that_was_pasted_reads_the_same(old, new):
+    assert read(TPU.replace(old, new)) == read(TPU)
+
+
 def test_two_modules_in_one_file_are_refused():
     for text in (TPU, lowered().as_text()):
         with pytest.raises(shardflow.ShardflowError, match="has 2 modules"):

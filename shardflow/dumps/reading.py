@@ -17,7 +17,7 @@ from shardflow.model.mesh import Mesh
 from shardflow.pauses import collector_paused
 from shardflow.report import Report
 
-_HLO = re.compile(r"\bHloModule [\w.-]")
+_HLO = re.compile(r"\bHloModule[ \xa0][\w.-]")
 _MLIR = re.compile(r"^#loc\d* = loc\(|\bmodule (?:@\S+ )?(?:attributes )?\{", re.MULTILINE)
 _MLIR_MODULE = re.compile(r"^module @\S+ attributes \{", re.MULTILINE)
 _HLO_MODULE = re.compile(r"^ENTRY ", re.MULTILINE)
@@ -62,6 +62,7 @@ def _weight(path: Path) -> tuple[bool, int, int]:
 def read_module(text: str, path: Path, given: Mesh | None, before: str | None = None) -> Report:
     """`before` is the same module just before the partitioner, which knows how the arguments are sharded."""
     text = _FENCE.sub("", _ANSI.sub("", text.replace("\r\n", "\n").replace("\r", "\n")))
+    text = "\n".join(line.rstrip() for line in text.replace("\xa0", " ").split("\n"))
     start = _HLO.search(text) or _MLIR.search(text)
     if start is None:
         raise ShardflowError(f"{path} is neither HLO nor StableHLO text.")

@@ -9,8 +9,9 @@ from typing import Any
 import pydot
 
 from shardflow.model.facts import Facts
-from shardflow.model.traffic import traffic
+from shardflow.model.traffic import totals, traffic
 from shardflow.model.values import Finding
+from shardflow.model.words import traffic_text
 from shardflow.render import colours
 from shardflow.render.colours import FAULT, MUTED
 from shardflow.render.diagram import Box, Diagram
@@ -21,7 +22,9 @@ from shardflow.render.summary import summarize
 
 _FONT = "Helvetica,Arial,sans-serif"
 _CAPTION_WIDTH = 100
-_FINDINGS_SHOWN = 5
+_SHOWN = 4
+_CAREFUL = 300
+"""With more boxes than this, Graphviz is told to settle for a rough layout with straight arrows."""
 _ARROWS: dict[str, dict[str, Any]] = {
     "direct": {},
     "folded": {"style": "dashed"},
@@ -38,6 +41,8 @@ def to_dot(diagram: Diagram, facts: Facts, *, titled: bool = True) -> str:
     graph = pydot.Dot("shardflow", graph_type="digraph", label=label(caption), labelloc="t", labeljust="l")
     graph.set_graph_defaults(fontname=_FONT, nodesep=0.2, ranksep=0.25, pad=0.2, newrank="true", tooltip='" "')
     graph.set("bgcolor", colours.PAPER)
+    if len(diagram.boxes) > _CAREFUL:
+        graph.set_graph_defaults(nslimit=0.5, nslimit1=2, mclimit=0.1, splines="line")
     graph.set_node_defaults(fontname=_FONT, fontsize=11, shape="box", margin='"0.12,0.05"')
     graph.set_edge_defaults(color=colours.LINE, arrowsize=0.7, tooltip='" "')
 
@@ -102,9 +107,13 @@ def _title(facts: Facts) -> Iterator[str]:
     summary = summarize(facts)
     yield row(cell(summary.title, size=16, style="b"))
     yield from (row(cell(line, size=12)) for line in summary.lines)
+    for total in totals(facts.collectives)[:_SHOWN]:
+        sent = traffic_text(total.traffic, open_ended=total.open_ended)
+        kind = cell(f"  {sent} by {total.kind} ", colours.COSTLY, 12, "b")
+        yield row(kind, *(chip(axis, facts.mesh) for axis in total.axes))
     serious = [f"{f.severity} {f.rule} at {f.source}: {f.message}" for f in facts.findings if f.severity != "info"]
-    if hidden := serious[_FINDINGS_SHOWN:]:
-        serious[_FINDINGS_SHOWN:] = [f"and {len(hidden):,} more: see `shardflow lint`"]
+    if hidden := serious[_SHOWN:]:
+        serious[_SHOWN:] = [f"and {len(hidden):,} more: see `shardflow lint`"]
     for line in (*serious, *summary.warnings):
         yield from _wrapped(line, FAULT)
 

@@ -21,7 +21,7 @@ from shardflow.render.views import View
 _SUFFIXES = (".svg", ".png", ".dot", ".html")
 _PATIENCE = 30
 """Seconds that one layout may take."""
-_MOST_BOXES = 1500
+_MOST_BOXES = 2500
 """More than this would take Graphviz minutes."""
 _INSTEAD = "Write a .dot file instead, and give that to Graphviz yourself."
 _LAYOUT = """
