@@ -58,15 +58,10 @@ def _side(given: Report | StrPath) -> Side:
 
 def read_golden(path: StrPath) -> Snapshot | None:
     """A golden file of either format, or None if the file is JSON of another kind."""
-    text = read_text(path)
-    data = native.parse_json(text, path)
-    return (
-        _parsed(text, path, "native")
-        if native.is_snapshot(data)
-        else _parsed(text, path, "maxtext")
-        if maxtext.is_dump(data)
-        else None
-    )
+    data = native.parse_json(read_text(path), path)
+    if native.is_snapshot(data):
+        return native.from_data(data, path)
+    return maxtext.from_data(data, path) if maxtext.is_dump(data) else None
 
 
 def _parsed(text: str, path: StrPath, form: Form) -> Snapshot:

@@ -14,6 +14,7 @@ from shardflow.graph import build_graph
 from shardflow.model import codec
 from shardflow.model.facts import Facts
 from shardflow.model.integrity import problems
+from shardflow.model.versions import opened
 from shardflow.render import text
 from shardflow.render.folding import diagram_of
 from shardflow.render.views import View
@@ -119,15 +120,7 @@ def from_json(text: str, path: StrPath) -> Report:
     version = data.get("format") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
         raise ShardflowError(f"{path} is not a shardflow report: it has no `format` number. {again}")
-    if version > FORMAT:
-        raise ShardflowError(
-            f"{path} has format {version}, which is newer than the format {FORMAT} that this shardflow reads. "
-            "Upgrade shardflow."
-        )
-    try:
-        report = codec.decode(Report, data)
-    except codec.DecodeError as error:
-        raise ShardflowError(f"{path} is damaged: {error}. {again}") from None
+    report = opened(Report, data, path, newest=FORMAT, remedy=again)
     if problem := next(problems(report), None):
         raise ShardflowError(f"{path} is damaged: {problem}. {again}")
     return report

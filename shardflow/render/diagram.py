@@ -33,6 +33,11 @@ class Box:
     is_centre: bool = False
 
     @property
+    def peers(self) -> list[Box]:
+        """Its members, without the reshards that they have absorbed."""
+        return [each for each in self.members if each.kind == self.kind]
+
+    @property
     def is_faulty(self) -> bool:
         return any(each.severity != "info" for each in self.findings)
 

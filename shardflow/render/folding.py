@@ -45,9 +45,7 @@ def diagram_of(facts: Facts, view: View, limit: int = MAX_BOXES) -> Diagram:
     ranked = sorted(alike.values(), key=lambda group: (_rank(group[0]) or 9, -_weight(group)))
     position = {box: index for index, box in enumerate(order)}
     heads = [_merged(group, bundles) for group in ranked[:limit]]
-    heads.sort(
-        key=lambda head: (head.kind == "output", min(position[box] for box in head.members if _leads(box, head)))
-    )
+    heads.sort(key=lambda head: (head.kind == "output", min(position[box] for box in head.peers)))
 
     notes.append("Folded: what repeats is drawn once, and most of what neither contracts nor communicates is left out.")
     if hidden := [each for group in ranked[limit:] for box in group for each in box.collectives]:
@@ -56,10 +54,6 @@ def diagram_of(facts: Facts, view: View, limit: int = MAX_BOXES) -> Diagram:
     elif ranked[limit:]:
         notes.append(f"There is no room for {len(ranked) - limit:,} smaller boxes that do not communicate.")
     return Diagram(heads, arrows_between(heads, diagram, order, thin=True), notes)
-
-
-def _leads(member: Box, head: Box) -> bool:
-    return member.kind == head.kind
 
 
 def _is_idle(box: Box) -> bool:

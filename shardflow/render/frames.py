@@ -50,7 +50,7 @@ def _path(box: Box, facts: Facts, layers: int | None) -> tuple[Frame, ...]:
     for depth, equation in enumerate(steps):
         # `jnp.einsum` opens a scope that is named after its subscripts.
         scopes = [name for name in equation.scope.split("/") if name and "->" not in name][:_DEEPEST_SCOPE]
-        if scopes[entered:] and box.copies > 1 and any(_scope(each) != _scope(box) for each in _peers(box)):
+        if scopes[entered:] and box.copies > 1 and any(_scope(each) != _scope(box) for each in box.peers):
             scopes = [re.sub(r"\d+", "*", name) for name in scopes]
         frames += [Frame(name, equation.phase != "forward") for name in scopes[entered:]]
         entered = max(entered, len(scopes))
@@ -58,10 +58,6 @@ def _path(box: Box, facts: Facts, layers: int | None) -> tuple[Frame, ...]:
             title = words.equation_text(equation) + words.phase_text(equation)
             frames.append(Frame(title, equation.phase != "forward", equation.id))
     return tuple(frames)
-
-
-def _peers(box: Box) -> list[Box]:
-    return [each for each in box.members if each.kind == box.kind]
 
 
 def _scope(box: Box) -> str:

@@ -11,6 +11,7 @@ from shardflow.errors import ShardflowError
 from shardflow.files import StrPath
 from shardflow.model import codec
 from shardflow.model.mesh import MAX_DEVICES
+from shardflow.model.versions import opened
 from shardflow.snapshot.model import Layout, Snapshot
 
 FORMAT = 1
@@ -59,15 +60,7 @@ def from_data(data: Any, path: StrPath) -> Snapshot:
     version = data.get("format") if is_snapshot(data) else None
     if type(version) is not int or version < 1:
         raise ShardflowError(f"{path} is not a shardflow snapshot. {AGAIN}")
-    if version > FORMAT:
-        raise ShardflowError(
-            f"{path} has format {version}, which is newer than the format {FORMAT} that this shardflow reads. "
-            "Upgrade shardflow."
-        )
-    try:
-        snapshot = codec.decode(Snapshot, data)
-    except codec.DecodeError as error:
-        raise ShardflowError(f"{path} is damaged: {error}. {AGAIN}") from None
+    snapshot = opened(Snapshot, data, path, newest=FORMAT, remedy=AGAIN)
     for key, layout in (entry for section in _SECTIONS[:3] for entry in getattr(snapshot, section).items()):
         ranks = {len(each) for each in (layout.spec, layout.requested, layout.names) if each is not None}
         if not 0 < layout.count < 2**40 or ranks - {len(shape_in(layout.type))}:
