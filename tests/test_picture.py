@@ -1,5 +1,6 @@
 """What the pictures and the other formats show."""
 
+import dataclasses
 import runpy
 from xml.etree import ElementTree
 
@@ -10,6 +11,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import shardflow
+from shardflow.model.traffic import traffic
+from shardflow.model.values import Finding
 from shardflow.render import markdown, picture
 from shardflow.render.folding import diagram_of
 from shardflow.render.views import View
@@ -74,6 +77,47 @@ def test_a_loop_is_drawn_once_and_its_result_leaves_its_body():
     arrows = {(each.source.title, each.target.title) for each in diagram_of(report, View()).arrows}
     assert {("sin", "from scan"), ("from scan", "cos")} <= arrows
     assert report.to_dot().count("scan ×80") == 1
+
+
+def test_stacks_and_loops_of_different_depths_stay_apart(tmp_path):
+    def layer(x, w):
+        return jnp.tanh(jnp.sin(jnp.cos(x @ w)) @ w.T)
+
+    def loops(x, w, length):
+        def inner(x, _):
+            return layer(x, w), None
+
+        return jax.lax.scan(lambda x, _: jax.lax.scan(inner, x, length=3), x, length=length)[0]
+
+    def fn(x, w):
+        for _ in range(5):
+            x = layer(x, w)
+        for _ in range(4):
+            x = layer(x, w)
+        for length in (2, 50):
+            x = loops(x, w, length)
+        return x
+
+    svg = drawn(shardflow.analyze(fn, array((8, 8), "data"), array((8, 8))), tmp_path)
+    titles = sorted(texts(group)[0] for group in svg.iter(f"{SVG}g") if group.get("class") == "cluster")
+    assert titles == ["repeated ×4", "repeated ×5", "scan ×2", "scan ×3", "scan ×3", "scan ×50"]
+
+
+def test_findings_do_not_crowd_out_the_costliest_collective(layers):
+    (costliest, *rest) = sorted(range(len(layers.collectives)), key=lambda index: -traffic(layers.collectives[index]))
+    cheap = tuple(index for index in rest if layers.collectives[index].bytes < layers.collectives[costliest].bytes)
+    finding = Finding("SF204", "callback", "warning", "", "", layers.source, collectives=cheap)
+    diagram = diagram_of(dataclasses.replace(layers, findings=(finding,)), View(), limit=12)
+    held = [each for box in diagram.boxes for member in box.members for each in member.collectives]
+    assert layers.collectives[costliest] in held
+    assert any(box.is_faulty for box in diagram.boxes)
+    assert f"with {len(layers.collectives) - len(set(held))} collectives" in diagram.notes[-1]
+
+
+def test_a_predicate_leads_to_its_branches():
+    report = shardflow.analyze(lambda x, go: jax.lax.cond(go, jnp.sin, jnp.cos, x), array((8,), "data"), True)
+    arrows = {(each.source.title, each.target.title) for each in diagram_of(report, View()).arrows}
+    assert ("convert_element_type", "from cond") in arrows
 
 
 def test_explicit_and_inferred_differ_by_more_than_colour(tmp_path):

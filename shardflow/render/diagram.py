@@ -77,6 +77,15 @@ def region_around(facts: Facts, equation: Equation | None) -> int | None:
     return None
 
 
+def regions_of(box: Box, facts: Facts) -> list[Equation]:
+    """The loops, branches and `shard_map`s that the box is in, outermost first."""
+    chain, region = list[Equation](), box.region
+    while region is not None:
+        chain.insert(0, facts.equations[region])
+        region = region_around(facts, chain[0])
+    return chain
+
+
 def whole_diagram(facts: Facts) -> Diagram:
     return _Builder(facts).build()
 
@@ -141,6 +150,9 @@ class _Builder:
             if flow.kind == "carry":
                 last_trip[target] = source
             arrows.append(Arrow(source, target, "back" if flow.kind == "carry" else "direct"))
+        for equation in self.facts.equations:
+            if equation.primitive == "cond" and equation.outputs and self.of_value.keys() & equation.inputs[:1]:
+                arrows.append(Arrow(self.of_value[equation.inputs[0]], self.of_value[equation.outputs[0].id]))
         return list(dict.fromkeys(arrows))
 
     def _reshard_box(self, reshard: Reshard, region: int | None) -> Box:

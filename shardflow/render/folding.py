@@ -12,7 +12,7 @@ from shardflow.model.facts import Facts
 from shardflow.model.sizes import bytes_of, format_bytes
 from shardflow.model.traffic import traffic
 from shardflow.render.arrows import arrows_between, in_flow_order
-from shardflow.render.diagram import Box, Diagram, is_region, whole_diagram
+from shardflow.render.diagram import Box, Diagram, is_region, regions_of, whole_diagram
 from shardflow.render.views import View, chosen
 
 MAX_BOXES = 100
@@ -42,17 +42,16 @@ def diagram_of(facts: Facts, view: View, limit: int = MAX_BOXES) -> Diagram:
     bundles = _bundles(kept)
     for box in kept:
         alike[bundles.get(box) or _likeness(box, facts)].append(box)
-    ranked = sorted(alike.values(), key=lambda group: (_rank(group[0]) or 9, -_weight(group)))
+    ranked = _ranked(list(alike.values()), limit)
     position = {box: index for index, box in enumerate(order)}
     heads = [_merged(group, bundles) for group in ranked[:limit]]
     heads.sort(key=lambda head: (head.kind == "output", min(position[box] for box in head.peers)))
 
     notes.append("Folded: what repeats is drawn once, and most of what neither contracts nor communicates is left out.")
-    if hidden := [each for group in ranked[limit:] for box in group for each in box.collectives]:
-        sent = format_bytes(sum(map(traffic, hidden)))
-        notes.append(f"The cheapest {words.counted(len(hidden), 'collective')} ({sent} of traffic) are left out too.")
-    elif ranked[limit:]:
-        notes.append(f"There is no room for {len(ranked) - limit:,} smaller boxes that do not communicate.")
+    if ranked[limit:]:
+        hidden = [each for group in ranked[limit:] for box in group for each in box.collectives]
+        sent = f"{words.counted(len(hidden), 'collective')} and {format_bytes(sum(map(traffic, hidden)))} of traffic"
+        notes.append(f"There is no room for {len(ranked) - limit:,} more, with {sent if hidden else 'no collective'}.")
     return Diagram(heads, arrows_between(heads, diagram, order, thin=True), notes)
 
 
@@ -103,14 +102,21 @@ def _merged(group: list[Box], bundles: dict[Box, tuple[str, str]]) -> Box:
     return dataclasses.replace(first, title=title, copies=len(group), members=members)
 
 
+def _ranked(groups: list[list[Box]], limit: int) -> list[list[Box]]:
+    """Findings come first, but may not crowd the costliest collectives out."""
+    groups.sort(key=lambda group: -_weight(group))
+    marked = {group[0] for group in [each for each in groups if each[0].is_faulty or each[0].is_centre][: limit // 3]}
+    return sorted(groups, key=lambda group: 1 if group[0] in marked else _rank(group[0]) or 9)
+
+
 def _rank(box: Box) -> int | None:
     """Lower is kept first. None is never kept in a folded picture of the whole program."""
-    if box.is_faulty or box.is_centre:
-        return 1
-    if box.kind in ("input", "output"):
-        return 2
     if box.collectives:
         return 3
+    if box.kind in ("input", "output"):
+        return 2
+    if box.is_faulty or box.is_centre:
+        return 4
     if box.kind == "equation" and box.equation and box.equation.primitive in _CONTRACTIONS:
         return 4
     annotated = box.kind == "equation" and any(value.origin == "explicit" for value in box.values)
@@ -125,14 +131,13 @@ def _weight(group: list[Box]) -> int:
 
 def _likeness(box: Box, facts: Facts) -> Hashable:
     """Equal for the copies of a box in each layer of a model."""
-    region = None if box.region is None else facts.equations[box.region]
     tiny = bool(box.collectives) and all(each.bytes < _TINY for each in box.collectives)
     words_in = (box.title, box.equation.scope if box.equation else "", *box.weights)
     return (
         box.kind,
         re.sub(r"\d+", "", "\n".join(words_in)),
         box.equation and (box.equation.source, box.equation.phase, tiny or facts.stacks[box.equation.stack][:3]),
-        region and (region.source, region.phase, region.length),
+        tuple((region.source, region.phase, region.length) for region in regions_of(box, facts)),
         tuple((value.shape, value.dtype, value.spec) for value in box.values),
         tuple((each.kind, each.axes, each.bytes, each.count) for each in box.collectives),
         tuple((each.before, each.after) for each in box.reshards),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardflow.model import words
 from shardflow.model.facts import Facts
-from shardflow.render.diagram import Box, region_around
+from shardflow.render.diagram import Box, regions_of
 
 _DEEPEST_SCOPE = 3
 _FEWEST_REPEATS = 3
@@ -19,13 +19,14 @@ class Frame(NamedTuple):
     backward: bool
     region: int | None = None
     repeats: int = 1
+    start: int = 0
+    """Tells two stacks of layers apart."""
 
 
 def frames_of(boxes: list[Box], facts: Facts) -> dict[Box, tuple[Frame, ...]]:
     """The frames around each box, outermost first. A scope or a layer gets one only if it holds several boxes."""
-    counts = Counter(box.copies for box in boxes if box.copies >= _FEWEST_REPEATS and box.region is None)
-    layers = next((copies for copies, many in counts.most_common(1) if many >= _FEWEST_REPEATS), None)
-    paths = {box: _path(box, facts, layers) for box in boxes}
+    stacks = _stacks(boxes, facts)
+    paths = {box: (*stacks.get(box, ()), *_path(box, facts)) for box in boxes}
     held = Counter(path[: depth + 1] for path in paths.values() for depth in range(len(path)))
     return {
         box: tuple(frame for depth, frame in enumerate(path) if frame.region is not None or held[path[: depth + 1]] > 1)
@@ -33,20 +34,31 @@ def frames_of(boxes: list[Box], facts: Facts) -> dict[Box, tuple[Frame, ...]]:
     }
 
 
-def _path(box: Box, facts: Facts, layers: int | None) -> tuple[Frame, ...]:
-    if box.equation is None and box.region is None:
-        return ()
-    chain, region = [], box.region
-    while region is not None:
-        chain.append(facts.equations[region])
-        region = region_around(facts, chain[-1])
-    chain.reverse()
-    steps = [*chain, box.equation] if box.equation else chain
-    backward, frames, entered = steps[0].phase != "forward", list[Frame](), 0
-    suffix = " (backward)" if backward else ""
-    # The first or the last layer is often a little unlike the rest.
-    if layers and box.copies >= layers - 1:
-        frames.append(Frame(f"repeated ×{layers:,}{suffix}", backward, repeats=layers))
+def _stacks(boxes: list[Box], facts: Facts) -> dict[Box, tuple[Frame]]:
+    """Boxes whose copies take turns through one stretch of the program are a stack of layers."""
+    turns: dict[Box, list[int]] = {}
+    for box in boxes:
+        outermost = (next(iter(regions_of(each, facts)), each.equation) for each in box.peers)
+        if len(places := sorted({each.id for each in outermost if each})) >= _FEWEST_REPEATS:
+            turns[box] = places
+    stretches, end = list[list[Box]](), -1
+    for box in sorted(turns, key=turns.__getitem__):
+        stretches += [[]] if turns[box][0] > end else []
+        stretches[-1].append(box)
+        end = max(end, turns[box][-1])
+    found: dict[Box, tuple[Frame]] = {}
+    for stretch in stretches:
+        layers, start = Counter(len(turns[box]) for box in stretch).most_common(1)[0][0], turns[stretch[0]][0]
+        backward = facts.equations[start].phase != "forward"
+        frame = Frame(f"repeated ×{layers:,}{' (backward)' * backward}", backward, repeats=layers, start=start)
+        # The first or the last layer is often a little unlike the rest.
+        found |= {box: (frame,) for box in stretch if len(turns[box]) >= layers - 1}
+    return found
+
+
+def _path(box: Box, facts: Facts) -> tuple[Frame, ...]:
+    chain = regions_of(box, facts)
+    steps, frames, entered = [*chain, box.equation] if box.equation else chain, list[Frame](), 0
     for depth, equation in enumerate(steps):
         # `jnp.einsum` opens a scope that is named after its subscripts.
         scopes = [name for name in equation.scope.split("/") if name and "->" not in name][:_DEEPEST_SCOPE]
@@ -56,6 +68,7 @@ def _path(box: Box, facts: Facts, layers: int | None) -> tuple[Frame, ...]:
         entered = max(entered, len(scopes))
         if depth < len(chain):
             title = words.equation_text(equation) + words.phase_text(equation)
+            title += ": one branch runs" if equation.primitive == "cond" else ""
             frames.append(Frame(title, equation.phase != "forward", equation.id))
     return tuple(frames)
 
