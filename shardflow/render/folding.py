@@ -98,7 +98,7 @@ def _merged(group: list[Box], bundles: dict[Box, tuple[str, str]]) -> Box:
         values = tuple(value for box in group for value in box.values)
         findings = list(dict.fromkeys(each for box in group for each in box.findings))
         return Box(first.kind, bundles[first][1] or f"{first.kind}s", values, findings=findings, members=members)
-    title = re.sub(r"\d+", "*", first.title) if any(box.title != first.title for box in group) else first.title
+    title = words.starred(first.title) if any(box.title != first.title for box in group) else first.title
     return dataclasses.replace(first, title=title, copies=len(group), members=members)
 
 
@@ -115,9 +115,8 @@ def _rank(box: Box) -> int | None:
         return 3
     if box.kind in ("input", "output"):
         return 2
-    if box.is_faulty or box.is_centre:
-        return 4
-    if box.kind == "equation" and box.equation and box.equation.primitive in _CONTRACTIONS:
+    contracts = box.kind == "equation" and box.equation and box.equation.primitive in _CONTRACTIONS
+    if contracts or box.is_faulty or box.is_centre:
         return 4
     annotated = box.kind == "equation" and any(value.origin == "explicit" for value in box.values)
     # The backward pass and remat only repeat the constraints of the forward pass.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -63,7 +62,7 @@ def _path(box: Box, facts: Facts) -> tuple[Frame, ...]:
         # `jnp.einsum` opens a scope that is named after its subscripts.
         scopes = [name for name in equation.scope.split("/") if name and "->" not in name][:_DEEPEST_SCOPE]
         if scopes[entered:] and box.copies > 1 and any(_scope(each) != _scope(box) for each in box.peers):
-            scopes = [re.sub(r"\d+", "*", name) for name in scopes]
+            scopes = [words.starred(name) for name in scopes]
         frames += [Frame(name, equation.phase != "forward") for name in scopes[entered:]]
         entered = max(entered, len(scopes))
         if depth < len(chain):

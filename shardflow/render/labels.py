@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
@@ -31,7 +30,7 @@ def rows_of(box: Box, facts: Facts, *, repeats: int, total: int, told: set[Findi
     copies = f"  ×{box.copies:,} in all" if over else f"  ×{each_time:,}" if each_time > 1 else ""
     weights = box.weights
     if any(set(each.weights) - set(weights) for each in box.members):
-        weights = [re.sub(r"\d+", "*", each) for each in weights]
+        weights = [words.starred(each) for each in weights]
     title = ("◆ " if box.is_centre else "") + _shortened(box.title) + phase + copies
     yield row(cell(title, style="" if box.kind == "crossing" else "b"))
     yield from _some([[row(cell(_shortened(each), MUTED, 10))] for each in weights])
@@ -100,7 +99,7 @@ def _bundle(box: Box, mesh: Mesh) -> Iterator[str]:
     alike: dict[tuple[str, str, Spec | None], list[Value]] = defaultdict(list)
     for value in box.values:
         path = value.path.removeprefix(box.title) if isinstance(value, Port) else ""
-        alike[re.sub(r"\d+", "*", path), _type(value), value.spec].append(value)
+        alike[words.starred(path), _type(value), value.spec].append(value)
     blocks = []
     for (pattern, _, _), values in sorted(alike.items(), key=lambda each: -_footprint(each[1])):
         path = f"{pattern} ×{len(values):,}" if values[1:] else getattr(values[0], "path", "").removeprefix(box.title)

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
+from shardflow.model.words import starred
 from shardflow.snapshot.model import Layout
 
 
@@ -22,7 +23,7 @@ class Entry(NamedTuple):
 
     @property
     def family(self) -> str:
-        return re.sub(r"\d+", "*", self.name)
+        return starred(self.name)
 
 
 class Pair(NamedTuple):
