@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from shardflow.dims.lookup import register_rule
     from shardflow.errors import ShardflowError
     from shardflow.golden import diff
+    from shardflow.hardware import Hardware
     from shardflow.program import Program
     from shardflow.report import Report, load
 
 __all__ = [
     "Config",
+    "Hardware",
     "NamedArray",
     "Program",
     "Report",
@@ -36,6 +38,7 @@ __all__ = [
 
 _HOMES = {
     "Config": "config",
+    "Hardware": "hardware",
     "NamedArray": "arrays.named_array",
     "Program": "program",
     "Report": "report",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,14 +13,17 @@ from shardflow.capture.leaves import is_box
 from shardflow.capture.purify import restored
 from shardflow.capture.tracing import capture, outline_only
 from shardflow.compiler.process import start_compiler
-from shardflow.config import Config, as_config
+from shardflow.compiler.tpu import start_tpu_compiler
+from shardflow.config import Config, as_compiler, as_config
+from shardflow.cost.pricing import priced
 from shardflow.errors import ShardflowError
 from shardflow.files import StrPath
-from shardflow.hardware import as_hardware
+from shardflow.hardware import Hardware, as_hardware
 from shardflow.join.assemble import join
 from shardflow.join.evidence import Boundary
 from shardflow.judgement import judged
 from shardflow.lint.catalog import check_selectors
+from shardflow.model.values import CompilerName
 from shardflow.naming import output_names
 from shardflow.pauses import collector_paused
 from shardflow.program import Program, replaced
@@ -34,7 +38,8 @@ def analyze(
     kwargs: Mapping[str, Any] | None = None,
     names: Any = None,
     axis_rules: Any = None,
-    hardware: str | None = None,
+    hardware: Hardware | str | None = None,
+    compiler: CompilerName | None = None,
     config: Config | StrPath | None = None,
     **jit_options: Any,
 ) -> Report:
@@ -49,7 +54,9 @@ def analyze(
         names: For each positional argument, None or its pytree with a tuple of names for each array.
         axis_rules: A dict, or Flax's pairs, from names to mesh axes. It shards the named arguments that have no
             sharding of their own.
-        hardware: A chip such as `"tpu-v5p"` or `"h100"`, to lower for and to show to the program. By default the CPU.
+        hardware: A chip such as `"tpu-v5p"` or `"h100"`, or a `Hardware`, to lower for and to estimate times on. By
+            default the CPU, with no times.
+        compiler: `"portable"`, the default, or `"tpu"` for the collectives and memory of the real TPU compiler.
         config: A `Config`, or the path of a TOML file. No `pyproject.toml` is looked for.
         **jit_options: `in_shardings` and `out_shardings` (shardings or bare `PartitionSpec`s), `static_argnums`,
             `static_argnames`, `donate_argnums` and `donate_argnames`, as for `jax.jit`.
@@ -67,28 +74,38 @@ def analyze(
         fn,
         mesh=next((each for each in (mesh, fn.mesh, settings.mesh) if each is not None), None),
         hardware=(fn.hardware or settings.hardware) if hardware is None else as_hardware(hardware),
+        compiler=(fn.compiler or settings.compiler) if compiler is None else as_compiler(compiler),
     )
     return judged(facts_of(program), settings)[0]
 
 
 def facts_of(program: Program) -> Report:
     """A report with no causes and no findings yet. While XLA works, this process does what does not wait on it."""
-    with start_compiler() as compiler:
+    with (
+        start_tpu_compiler(program.hardware) if program.compiler == "tpu" else contextlib.nullcontext() as tpu,
+        start_compiler() as compiler,
+    ):
         captured = capture(program)
         outline, lowered, hardware = captured.outline, captured.lowered, captured.hardware
         progress.stage(f"Partitioning for {lowered.job.devices:,} devices")
-        dumps = compiler.submit(lowered.job) if lowered.job.devices > 1 else None
+        dumps = compiler.submit(lowered.job)
+        if tpu is not None:
+            tpu.submit(lowered.job, captured.mesh)
+        boundary = Boundary(lowered.parameters, lowered.first_result, lowered.constants_baked)
         with collector_paused():
-            found = join(outline, captured.mesh, Boundary(lowered.parameters, lowered.first_result), dumps)
-    return Report(
+            found = join(outline, captured.mesh, boundary, dumps, tpu)
+    report = Report(
         jax=jax.__version__,
         platform=hardware.platform if hardware else "cpu",
-        hardware=hardware.name if hardware else None,
+        hardware=None,
+        compiler=program.compiler or "portable",
         basis="trace",
         constants_baked=lowered.constants_baked,
         findings=(),
+        time=None,
         **found,
     )
+    return priced(report, hardware) if hardware else report
 
 
 def eval_names(

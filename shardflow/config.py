@@ -2,65 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import tomllib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardflow.errors import ShardflowError, did_you_mean
+from shardflow.errors import ShardflowError
 from shardflow.files import StrPath, read_text
 from shardflow.hardware import Hardware, as_hardware
 from shardflow.model.mesh import checked_mesh, parse_mesh
-from shardflow.model.sizes import parse_bytes
-from shardflow.model.values import COLLECTIVE_KINDS, SEVERITIES
-
-Reader = Callable[[Any], Any]
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ShardflowError(f"It should be a string, and is {value!r}.")
-    return value.strip()
+from shardflow.model.sizes import parse_bytes, parse_seconds
+from shardflow.model.values import COLLECTIVE_KINDS, COMPILERS, SEVERITIES, CompilerName
+from shardflow.settings import Table, count, flag, list_of, one_of, setting, tables, text
 
 
-def _count(value: Any) -> int:
-    if type(value) is not int or value < 1:
-        raise ShardflowError(f"It should be a whole number of at least 1, and is {value!r}.")
-    return value
-
-
-def _one_of(*choices: str) -> Reader:
-    def read(value: Any) -> str:
-        if (choice := _text(value).lower().replace("_", "-")) not in choices:
-            raise ShardflowError(
-                f"It should be one of {', '.join(choices)}, and is {value!r}.{did_you_mean(choice, choices)}"
-            )
-        return choice
-
-    return read
-
-
-def _list_of(item: Reader) -> Reader:
-    return lambda value: tuple(map(item, value if isinstance(value, list | tuple) else [value]))
+def as_compiler(given: object) -> CompilerName:
+    try:
+        return one_of(*COMPILERS)(given)
+    except ShardflowError as error:
+        raise ShardflowError(f"There is no such compiler. {error}") from None
 
 
 def _mesh(value: Any) -> dict[str, int]:
-    return checked_mesh(value) if isinstance(value, Mapping) else parse_mesh(_text(value))
+    return checked_mesh(value) if isinstance(value, Mapping) else parse_mesh(text(value))
 
 
 def _by_path(value: Any) -> dict[str, tuple[str, ...]]:
     if not isinstance(value, Mapping):
         raise ShardflowError('It should be a table such as { "legacy/*.py" = ["SF2"] }.')
-    return {_text(pattern): _list_of(_text)(codes) for pattern, codes in value.items()}
-
-
-def _flag(value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ShardflowError(f"It should be true or false, and is {value!r}.")
-    return value
+    return {text(pattern): list_of(text)(codes) for pattern, codes in value.items()}
 
 
 @dataclass(frozen=True)
@@ -87,52 +59,14 @@ def _tolerance(value: Any) -> Tolerance:
     return Tolerance(share, int(size))
 
 
-def _setting(read: Reader, default: Any = None) -> Any:
-    return field(default=default, metadata={"read": read})
-
-
-class _Table:
-    """Checks and normalises each field, whether it comes from a file or from Python."""
-
-    def __post_init__(self) -> None:
-        for each in dataclasses.fields(self):  # type: ignore[arg-type]
-            if (value := getattr(self, each.name)) is not None:
-                try:
-                    object.__setattr__(self, each.name, each.metadata["read"](value))
-                except ShardflowError as error:
-                    raise ShardflowError(f"`{each.name.replace('_', '-')}`: {error}") from None
-
-    @classmethod
-    def _from(cls, table: Any) -> Any:
-        if isinstance(table, cls):
-            return table
-        if not isinstance(table, Mapping):
-            raise ShardflowError(f"It should be a table, and is {table!r}.")
-        known = [each.name.replace("_", "-") for each in dataclasses.fields(cls)]  # type: ignore[arg-type]
-        given = {re.sub("[_ ]", "-", str(key).strip().lower()): value for key, value in table.items()}
-        for key in given.keys() - set(known):
-            raise ShardflowError(
-                f"There is no key `{key}`.{did_you_mean(key, known) or ' The keys are ' + ', '.join(known) + '.'}"
-            )
-        return cls(**{key.replace("-", "_"): value for key, value in given.items()})
-
-    def _require(self, *names: str) -> None:
-        for name in names:
-            if getattr(self, name) is None:
-                raise ShardflowError(f"Each entry needs a `{name}`.")
-
-
-def _tables(kind: type[_Table]) -> Reader:
-    return _list_of(kind._from)
-
-
 @dataclass(frozen=True, kw_only=True)
-class Target(_Table):
-    target: str = _setting(_text)
-    mesh: dict[str, int] | None = _setting(_mesh)
-    meshes: tuple[dict[str, int], ...] = _setting(_list_of(_mesh), ())
-    devices: int | None = _setting(_count)
-    hardware: Hardware | None = _setting(as_hardware)
+class Target(Table):
+    target: str = setting(text)
+    mesh: dict[str, int] | None = setting(_mesh)
+    meshes: tuple[dict[str, int], ...] = setting(list_of(_mesh), ())
+    devices: int | None = setting(count)
+    hardware: Hardware | None = setting(as_hardware)
+    compiler: CompilerName | None = setting(as_compiler)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -144,23 +78,30 @@ class Target(_Table):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget(_Table):
-    bytes: int = _setting(parse_bytes)
-    kind: str | None = _setting(_one_of(*COLLECTIVE_KINDS))
-    axis: str | None = _setting(_text)
+class Budget(Table):
+    bytes: int | None = setting(parse_bytes)
+    seconds: float | None = setting(parse_seconds)
+    kind: str | None = setting(one_of(*COLLECTIVE_KINDS))
+    axis: str | None = setting(text)
+    step: float | None = setting(parse_seconds)
+    memory: int | None = setting(parse_bytes)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require("bytes")
+        if self.bytes is None and self.seconds is None:
+            if self.kind or self.axis:
+                raise ShardflowError("An entry with a `kind` or an `axis` needs `bytes` or `seconds`.")
+            if self.step is None and self.memory is None:
+                raise ShardflowError("Each entry needs a limit: `bytes`, `seconds`, `step` or `memory`.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Suppression(_Table):
-    reason: str = _setting(_text)
-    rule: tuple[str, ...] = _setting(_list_of(_text), ())
-    path: str | None = _setting(_text)
-    weight: str | None = _setting(_text)
-    max_bytes: int | None = _setting(parse_bytes)
+class Suppression(Table):
+    reason: str = setting(text)
+    rule: tuple[str, ...] = setting(list_of(text), ())
+    path: str | None = setting(text)
+    weight: str | None = setting(text)
+    max_bytes: int | None = setting(parse_bytes)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -170,26 +111,27 @@ class Suppression(_Table):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(_Table):
+class Config(Table):
     """The settings of `[tool.shardflow]`, with `_` for `-`. Tables are given as dicts."""
 
-    targets: tuple[Target, ...] = _setting(_tables(Target), ())
-    mesh: dict[str, int] | None = _setting(_mesh)
-    meshes: tuple[dict[str, int], ...] = _setting(_list_of(_mesh), ())
-    devices: int | None = _setting(_count)
-    hardware: Hardware | None = _setting(as_hardware)
-    wrappers: tuple[str, ...] = _setting(_list_of(_text), ())
-    select: tuple[str, ...] | None = _setting(_list_of(_text))
-    extend_select: tuple[str, ...] = _setting(_list_of(_text), ())
-    ignore: tuple[str, ...] = _setting(_list_of(_text), ())
-    per_file_ignores: dict[str, tuple[str, ...]] | None = _setting(_by_path)
-    fail_on: str = _setting(_one_of(*SEVERITIES), "warning")
-    min_bytes: int = _setting(parse_bytes, 2**20)
-    budgets: tuple[Budget, ...] = _setting(_tables(Budget), ())
-    suppress: tuple[Suppression, ...] = _setting(_tables(Suppression), ())
-    snapshot_dir: str = _setting(_text, "snapshots")
-    tolerance: Tolerance = _setting(_tolerance, 0)
-    fail_on_rename: bool = _setting(_flag, False)
+    targets: tuple[Target, ...] = setting(tables(Target), ())
+    mesh: dict[str, int] | None = setting(_mesh)
+    meshes: tuple[dict[str, int], ...] = setting(list_of(_mesh), ())
+    devices: int | None = setting(count)
+    hardware: Hardware | None = setting(as_hardware)
+    compiler: CompilerName | None = setting(as_compiler)
+    wrappers: tuple[str, ...] = setting(list_of(text), ())
+    select: tuple[str, ...] | None = setting(list_of(text))
+    extend_select: tuple[str, ...] = setting(list_of(text), ())
+    ignore: tuple[str, ...] = setting(list_of(text), ())
+    per_file_ignores: dict[str, tuple[str, ...]] | None = setting(_by_path)
+    fail_on: str = setting(one_of(*SEVERITIES), "warning")
+    min_bytes: int = setting(parse_bytes, 2**20)
+    budgets: tuple[Budget, ...] = setting(tables(Budget), ())
+    suppress: tuple[Suppression, ...] = setting(tables(Suppression), ())
+    snapshot_dir: str = setting(text, "snapshots")
+    tolerance: Tolerance = setting(_tolerance, 0)
+    fail_on_rename: bool = setting(flag, False)
 
 
 def as_config(given: Config | StrPath | None) -> Config:

@@ -11,6 +11,7 @@ from shardflow.lint.draft import Subject
 from shardflow.lint.review import Review, review, stale
 from shardflow.model.facts import Facts
 from shardflow.model.globs import path_matches
+from shardflow.model.successors import with_partitioned
 from shardflow.model.values import Frame, Source
 from shardflow.pauses import collector_paused
 
@@ -21,10 +22,11 @@ def judged(facts: F, config: Config) -> tuple[F, Review]:
     facts = _past_wrappers(facts, config.wrappers)
     with collector_paused():
         subject = Subject(facts, config)
-        collectives, reshards = subject.with_causes() if facts.basis == "trace" else (facts.collectives, ())
+        if facts.basis == "trace":
+            facts = with_partitioned(facts, *subject.with_causes())
         result = review(subject)
     findings = (*result.findings, *stale([result], config))
-    return dataclasses.replace(facts, collectives=collectives, reshards=reshards, findings=findings), result
+    return dataclasses.replace(facts, memory=subject.memory, findings=findings), result
 
 
 def _past_wrappers(facts: F, wrappers: tuple[str, ...]) -> F:
@@ -51,8 +53,13 @@ def _past_wrappers(facts: F, wrappers: tuple[str, ...]) -> F:
         )
         return thing if better in (None, thing.source) else dataclasses.replace(thing, source=better)
 
-    lists: dict[str, Any] = {
-        name: tuple(moved(each, each.equation) for each in getattr(facts, name))
-        for name in ("collectives", "annotations", "conflicts", "incomplete")
-    }
-    return dataclasses.replace(facts, equations=tuple(moved(each, each.id) for each in facts.equations), **lists)
+    def with_moved(owner: Any, *names: str) -> Any:
+        lists = {name: tuple(moved(each, each.equation) for each in getattr(owner, name)) for name in names}
+        return dataclasses.replace(owner, **lists)
+
+    return dataclasses.replace(
+        with_moved(facts, "collectives", "annotations", "conflicts", "incomplete", "kernels"),
+        equations=tuple(moved(each, each.id) for each in facts.equations),
+        memory=with_moved(facts.memory, "largest"),
+        partitioned=facts.partitioned and with_moved(facts.partitioned, "collectives"),
+    )

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from shardflow.config import Config, as_config
+from shardflow.config import Config, as_compiler, as_config
 from shardflow.errors import ShardflowError, did_you_mean
 from shardflow.files import StrPath
 from shardflow.hardware import Hardware, as_hardware
 from shardflow.model.names import axis_rules_from
-from shardflow.model.values import AxisRule
+from shardflow.model.values import AxisRule, CompilerName
 
 JIT_OPTIONS = (
     "in_shardings",
@@ -34,6 +34,7 @@ class Program:
     names: Any
     axis_rules: tuple[AxisRule, ...]
     hardware: Hardware | None
+    compiler: CompilerName | None
     config: Config | None
     jit_options: Mapping[str, Any]
 
@@ -46,7 +47,8 @@ class Program:
         kwargs: Mapping[str, Any] | None = None,
         names: Any = None,
         axis_rules: Any = None,
-        hardware: str | None = None,
+        hardware: Hardware | str | None = None,
+        compiler: CompilerName | None = None,
         config: Config | StrPath | None = None,
         **jit_options: Any,
     ) -> None:
@@ -59,7 +61,7 @@ class Program:
         for option in jit_options:
             if option not in JIT_OPTIONS:
                 hint = did_you_mean(
-                    option, (*JIT_OPTIONS, "mesh", "kwargs", "names", "axis_rules", "hardware", "config")
+                    option, (*JIT_OPTIONS, "mesh", "kwargs", "names", "axis_rules", "hardware", "compiler", "config")
                 )
                 raise ShardflowError(
                     f"There is no option `{option}`.{hint} The function's own keyword arguments go in `kwargs={{...}}`."
@@ -68,6 +70,7 @@ class Program:
         vars(self).update(names=names, axis_rules=() if axis_rules is None else axis_rules_from(axis_rules))
         vars(self).update(config=None if config is None else as_config(config))
         vars(self).update(hardware=None if hardware is None else as_hardware(hardware))
+        vars(self).update(compiler=None if compiler is None else as_compiler(compiler))
 
     def __repr__(self) -> str:
         return f"Program({getattr(self.fn, '__name__', type(self.fn).__name__)}, {len(self.args)} arguments)"

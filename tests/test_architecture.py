@@ -20,8 +20,9 @@ LAYERS = [
     "naming",
     "compiler outline",
     "hlo sources program",
-    "dims config comments",
-    "model files progress hardware pauses",
+    "dims config comments cost",
+    "hardware",
+    "model files progress settings pauses",
     "errors pytest_plugin",
 ]
 WITH_JAX = {"analysis", "arrays", "capture", "cli.environment", "compiler.worker", "run.stand_ins"}

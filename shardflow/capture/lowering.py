@@ -14,7 +14,7 @@ from jax._src.interpreters import mlir, pxla
 
 from shardflow.capture.internals import TracedProgram
 from shardflow.compiler.job import Job
-from shardflow.hardware import Hardware
+from shardflow.hardware import Hardware, lowering_platform
 from shardflow.sources import blaming_user_code
 
 _LARGE_CONSTANT = 16 * 2**20
@@ -37,7 +37,7 @@ class Lowered:
 
 
 def lower(program: TracedProgram, tagged_jaxpr: Any, axis_names: tuple[str, ...], hardware: Hardware | None) -> Lowered:
-    platform = hardware.lowering_platform if hardware else "cpu"
+    platform = lowering_platform(hardware)
     try:
         program.substitute(_without_large_constants(tagged_jaxpr))
         lowering = _lower(program, platform)

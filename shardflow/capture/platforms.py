@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any
 
 from shardflow.capture.internals import BACKEND_CHOOSER, DEVICE_TYPES
-from shardflow.hardware import Hardware
+from shardflow.hardware import Hardware, lowering_platform
 from shardflow.model.values import Source
 from shardflow.sources import Sources
 
@@ -79,7 +79,7 @@ def _as_cpu(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def choose(platform: Any = None) -> Any:
         chip = (pose := _pose.get()) and pose.hardware
-        return original("cpu" if chip and platform in (chip.platform, chip.lowering_platform) else platform)
+        return original("cpu" if chip and platform in (chip.platform, lowering_platform(chip)) else platform)
 
     return choose
 

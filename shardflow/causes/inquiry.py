@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+from functools import cached_property
 
 from shardflow.causes.dataflow import Dataflow
 from shardflow.causes.moves import Move, find_moves
 from shardflow.causes.phrases import cause_of, moved_name, value_name
 from shardflow.causes.roles import Roles
 from shardflow.model.facts import Facts
-from shardflow.model.values import Cause, Collective, Reshard, Value
+from shardflow.model.successors import as_partitioned
+from shardflow.model.values import Cause, Collective, Held, Memory, Reshard, Value
+from shardflow.model.words import starred
 
 
 class Inquiry:
     def __init__(self, facts: Facts) -> None:
-        self.facts, self.mesh, self.flow = facts, facts.mesh, Dataflow(facts)
+        self.reported, self.facts = facts, as_partitioned(facts)
+        self.mesh, self.flow = facts.mesh, Dataflow(self.facts)
         self.roles = Roles(self.flow)
         self.moves = find_moves(self.flow, self.roles)
 
@@ -36,3 +40,17 @@ class Inquiry:
             tuple(dataclasses.replace(each, cause=of_collective[i]) for i, each in enumerate(self.facts.collectives)),
             tuple(dataclasses.replace(each, cause=of_reshard[each]) for each in self.facts.reshards),
         )
+
+    @cached_property
+    def memory(self) -> Memory:
+        """With a name for each of the largest arrays."""
+
+        def named(held: Held) -> Held:
+            if held.role in ("argument", "output"):
+                return held
+            name = "" if held.value is None else self.name(self.flow.values[held.value])
+            maker = "" if held.equation is None else self.facts.equations[held.equation].primitive
+            name = name[1:-1] if name.startswith("`") else ""
+            return dataclasses.replace(held, name=(starred(name) if held.count > 1 else name) or maker)
+
+        return dataclasses.replace(self.facts.memory, largest=tuple(map(named, self.facts.memory.largest)))

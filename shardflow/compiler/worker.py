@@ -1,7 +1,8 @@
 """The process that runs XLA. It is started by its path and imports only jaxlib, so that it is ready quickly.
 
 It reads one line of settings from stdin, and compiles the module in its folder until the parent, having seen the
-partitioner's dumps, kills it. If the parent goes first, the worker removes the folder and ends.
+partitioner's dumps, kills it. If the parent goes first, the worker removes the folder and ends. Given the path of
+libtpu, it compiles to the end for a slice of TPUs instead, and writes the module and its memory to files.
 
 `custom_partitioning` has the partitioner call the user's Python. The worker writes each such call to stdout as a line
 of JSON, and the parent, which has that Python, answers on stdin.
@@ -22,6 +23,7 @@ from typing import Any
 
 MODULE_FILE = "module.mlirbc"
 DUMP_FOLDER = "dump"
+COMPILED_FILE = "compiled.json"
 FINISHED = "finished"
 _FRONTEND = "mhlo.frontend_attributes"
 _CALLBACKS = ("propagate_user_sharding", "partition", "infer_sharding_from_operands")
@@ -52,40 +54,67 @@ def _ask_parent(callback: str, *arguments: Any) -> Any:
     return from_wire(json.loads(sys.stdin.readline()))
 
 
-def _compile_module(
-    client: Any,
-    bytecode: bytes,
-    dumps: Path,
-    *,
-    devices: int,
-    to_parameters: Sequence[bool],
-    to_outputs: Sequence[bool],
-    use_shardy: bool,
-    axis_names: Sequence[str],
-) -> None:
+def _options(devices: Sequence[int], settings: dict[str, Any]) -> Any:
     import numpy as np
     from jaxlib import xla_client
 
     options = xla_client.CompileOptions()
-    options.num_partitions, options.num_replicas = devices, 1
-    options.device_assignment = xla_client.DeviceAssignment.create(np.zeros((1, devices), int))  # never run
+    options.num_partitions, options.num_replicas = len(devices), 1
+    options.device_assignment = xla_client.DeviceAssignment.create(np.array([devices]))
     build = options.executable_build_options
-    build.use_spmd_partitioning, build.use_shardy_partitioner = True, use_shardy
-    build.allow_spmd_sharding_propagation_to_parameters = list(to_parameters)
-    build.allow_spmd_sharding_propagation_to_output = list(to_outputs)
-    build.debug_options.xla_dump_to = str(dumps)
-    build.debug_options.xla_dump_hlo_pass_re = "spmd-partitioning|control-dep-rewriter"
-    build.debug_options.xla_dump_hlo_as_text = True
+    build.use_spmd_partitioning, build.use_shardy_partitioner = True, settings["use_shardy"]
+    build.allow_spmd_sharding_propagation_to_parameters = settings["to_parameters"]
+    build.allow_spmd_sharding_propagation_to_output = settings["to_outputs"]
+    return options
 
-    module = _with_plain_axis_names(_parse(bytecode), axis_names)
+
+def _module(folder: str, settings: dict[str, Any], **plugin: Any) -> Any:
+    from jaxlib import xla_client
+
+    bytecode = Path(folder, MODULE_FILE).read_bytes()
+    module = _with_plain_axis_names(_parse(bytecode), settings["axis_names"])
     if b"num_batch_dims" in bytecode:
         for target in _batched_custom_calls(module):
-            xla_client.register_custom_call_as_batch_partitionable(target)
+            xla_client.register_custom_call_as_batch_partitionable(target, **plugin)
     callbacks = (functools.partial(_ask_parent, name) for name in _CALLBACKS)
     xla_client.register_custom_call_partitioner(
-        "CustomSPMDPartitioning", *callbacks, can_side_effecting_have_replicated_sharding=True
+        "CustomSPMDPartitioning", *callbacks, can_side_effecting_have_replicated_sharding=True, **plugin
     )
-    client.compile_and_load(module, xla_client.DeviceList(tuple(client.devices())), options)
+    return module
+
+
+def _partition(client: Any, folder: str, settings: dict[str, Any]) -> None:
+    from jaxlib import xla_client
+
+    options = _options([0] * settings["devices"], settings)  # it is never run
+    debug = options.executable_build_options.debug_options
+    debug.xla_dump_to, debug.xla_dump_hlo_as_text = str(Path(folder, DUMP_FOLDER)), True
+    debug.xla_dump_hlo_pass_re = settings["passes"]
+    client.compile_and_load(_module(folder, settings), xla_client.DeviceList(tuple(client.devices())), options)
+
+
+def _compile_for_tpus(plugin: Any, folder: str, settings: dict[str, Any]) -> None:
+    from jax.experimental import mesh_utils
+    from jaxlib import xla_client
+
+    topology = xla_client.make_tfrt_tpu_c_api_device_topology(settings["topology"], **settings["topology_options"])
+    devices = topology._make_compile_only_devices()
+    placed = list(mesh_utils.create_device_mesh(settings["shape"], devices, allow_split_physical_axes=True).flat)
+    options = _options([device.id for device in placed], settings)
+    options.parameter_is_tupled_arguments = settings["tupled"]
+    module = _module(folder, settings, c_api=plugin)
+    compiled = devices[0].client.compile(module, xla_client.DeviceList(tuple(placed)), options)
+    stats = compiled.get_compiled_memory_stats()
+    sizes = [getattr(stats, f"{name}_size_in_bytes") for name in ("argument", "output", "alias", "temp")]
+    Path(folder, COMPILED_FILE).write_text(json.dumps([compiled.hlo_modules()[0].to_string(), *sizes]))
+
+
+def _load_libtpu(path: str) -> Any:
+    from jaxlib import xla_client
+
+    plugin = xla_client.load_pjrt_plugin_dynamically("tpu", path)
+    xla_client.initialize_pjrt_plugin("tpu")
+    return plugin
 
 
 def _parse(source: bytes | str) -> Any:
@@ -148,18 +177,18 @@ def _watch_parent(parent: int, folder: str) -> None:
     _abandon(folder)
 
 
-def main(folder: str, parent: str, packages: str) -> None:
+def main(folder: str, parent: str, packages: str, libtpu: str = "") -> None:
     threading.Thread(target=_watch_parent, args=(int(parent), folder), daemon=True).start()
     if packages not in sys.path:  # the parent found jaxlib in a place of its own
         sys.path.insert(0, packages)
     from jaxlib import xla_client
 
-    client = xla_client.make_cpu_client(num_devices=1)
+    backend = _load_libtpu(libtpu) if libtpu else xla_client.make_cpu_client(num_devices=1)
     line = sys.stdin.readline()
     if not line:
         _abandon(folder)
     try:
-        _compile_module(client, Path(folder, MODULE_FILE).read_bytes(), Path(folder, DUMP_FOLDER), **json.loads(line))
+        (_compile_for_tpus if libtpu else _partition)(backend, folder, json.loads(line))
     except Exception as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
     print(FINISHED, flush=True)

@@ -6,9 +6,10 @@ import re
 from pathlib import Path
 
 from shardflow.dumps.places import Places, op_name
-from shardflow.hlo.collectives import OPCODES, WRITTEN_AS, Transfer, scattering_slices, transfers
+from shardflow.hlo.collectives import OPCODES, WRITTEN_AS, kind_of, transfers
 from shardflow.hlo.loops import RunCounts, counted_trips
 from shardflow.hlo.module import Instruction, Module, parse_module
+from shardflow.hlo.shapes import bytes_in
 from shardflow.hlo.shardings import read_spec
 from shardflow.model.mesh import Mesh, local_shape, size_of
 from shardflow.model.values import Collective, Equation, Frame, Gap, Memory, Phase, Port, Source
@@ -18,7 +19,8 @@ _MARK = 'is_spmd_generated="true"'
 
 
 def report_of(text: str, before: str | None, mesh: Mesh, path: Path) -> Report:
-    module, places, header = parse_module(text), Places(text), text.partition("\n")[0]
+    module, places = parse_module(text), Places(text)
+    header = module.header
     optimized = "is_scheduled=true" in header
     marks = _MARK in text and not optimized
     counts, nowhere = RunCounts(module, lambda loop: counted_trips(loop, module)), Source(path.name, 1)
@@ -36,7 +38,7 @@ def report_of(text: str, before: str | None, mesh: Mesh, path: Path) -> Report:
         written = op_name(transfer.instruction).rpartition("/")[2].startswith(WRITTEN_AS.get(transfer.opcode, ()))
         collectives.append(
             Collective(
-                kind="reduce-scatter" if _scatters(transfer, optimized=optimized) else transfer.opcode,
+                kind=kind_of(transfer, optimized=optimized),
                 opcode=transfer.opcode,
                 axes=transfer.group.axes,
                 group_size=transfer.group.size,
@@ -56,6 +58,7 @@ def report_of(text: str, before: str | None, mesh: Mesh, path: Path) -> Report:
         source=nowhere,
         platform="tpu" if re.search(r":T\(\d", header) else "unknown",
         hardware=None,
+        compiler=None,
         platform_reads=(),
         basis="optimized" if optimized else "partitioned",
         mesh=dict(mesh),
@@ -66,13 +69,17 @@ def report_of(text: str, before: str | None, mesh: Mesh, path: Path) -> Report:
         equations=tuple(equations),
         collectives=tuple(collectives),
         reshards=(),
+        partitioned=None,
         annotations=(),
         axis_rules=(),
         conflicts=(),
         without_rule=(),
         findings=(),
         incomplete=tuple(Gap.unknown(each) for each in collectives if each.opcode not in OPCODES),
-        memory=Memory(*(sum(array.bytes for each in side for array in each.arrays) for side in (parameters, [root]))),
+        memory=Memory(sum(bytes_in(each.shape) for each in parameters), bytes_in(root.shape)),
+        kernels=(),
+        flops=None,
+        time=None,
         stacks=tuple(stacks),
         code={},
         ignores=(),
@@ -92,14 +99,6 @@ def _nearest_described(collective: Instruction) -> Instruction:
 
 def _phase(name: str) -> Phase:
     return "remat" if "rematted_computation" in name else "backward" if "transpose(" in name else "forward"
-
-
-def _scatters(transfer: Transfer, *, optimized: bool) -> bool:
-    """After optimisation, an all-reduce that is still there really is one, unless a TPU has fused it with its slice."""
-    if transfer.opcode != "all-reduce":
-        return False
-    fused = "all-reduce-scatter" in transfer.instruction.computation.name
-    return fused if optimized else bool(scattering_slices(transfer))
 
 
 def _inputs(module: Module, mesh: Mesh, *, whole: bool) -> tuple[Port, ...]:

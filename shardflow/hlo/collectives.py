@@ -85,6 +85,14 @@ def _is_continued(instruction: Instruction) -> bool:
     return not any('"AsyncCollectiveStart"' in each.text for each in instruction.computation.instructions)
 
 
+def kind_of(transfer: Transfer, *, optimized: bool) -> str:
+    """After optimisation, an all-reduce that is still there really is one, unless a TPU has fused it with its slice."""
+    if transfer.opcode != "all-reduce":
+        return transfer.opcode
+    fused = "all-reduce-scatter" in transfer.instruction.computation.name
+    return "reduce-scatter" if (fused if optimized else scattering_slices(transfer)) else "all-reduce"
+
+
 def scattering_slices(transfer: Transfer) -> list[Instruction]:
     """The slices by which each device keeps only its own share of an all-reduce, if nothing else reads the result."""
     slices, pending = [], [transfer.instruction]

@@ -87,10 +87,16 @@ class Computation:
 class Module:
     computations: dict[str, Computation]
     entry: Computation
+    header: str
 
     def instructions(self) -> Iterator[Instruction]:
         for computation in self.computations.values():
             yield from computation.instructions
+
+    def callees(self, instruction: Instruction) -> list[Computation]:
+        """A conditional's are in the order of its operands."""
+        listed = (instruction.attribute(each) or "" for each in _CALLEE_ATTRIBUTES.get(instruction.opcode, ()))
+        return [self.computations[name] for name in re.findall(r"[^\s,%{}]+", " ".join(listed))]
 
     def callee(self, instruction: Instruction, attribute: str) -> Computation:
         return self.computations[(instruction.attribute(attribute) or "").lstrip("%")]
@@ -118,7 +124,7 @@ def parse_module(text: str) -> Module:
                 raise ValueError(f"`{line.strip()[:60]}` is not an instruction")
         if current is not None or entry is None:
             raise ValueError("it ends before its entry computation does")
-        module = Module(computations, entry)
+        module = Module(computations, entry, text.partition("\n")[0])
         _link_callers(module)
     except (ValueError, KeyError, IndexError) as error:
         problem = f"{error} is not defined" if isinstance(error, KeyError) else error
@@ -181,6 +187,6 @@ def _element(name: str, known: dict[str, Instruction]) -> Instruction:
 
 def _link_callers(module: Module) -> None:
     for instruction in module.instructions():
-        for attribute in _CALLEE_ATTRIBUTES.get(instruction.opcode, ()):
-            for name in re.findall(r"[^\s,%{}]+", instruction.attribute(attribute) or ""):
-                module.computations[name].callers.append(instruction)
+        if instruction.opcode in _CALLEE_ATTRIBUTES:
+            for callee in module.callees(instruction):
+                callee.callers.append(instruction)

@@ -30,6 +30,11 @@ def arrays_in(shape: str) -> tuple[Array, ...]:
     )
 
 
+@functools.lru_cache(maxsize=8192)
+def bytes_in(shape: str) -> int:
+    return sum(array.bytes for array in arrays_in(shape))
+
+
 def _numpy_name(dtype: str) -> str:
     """`f8e4m3fn` as `float8_e4m3fn`."""
     match = re.fullmatch(r"(bf|[fsuc])(\d+)(\w*)", dtype)

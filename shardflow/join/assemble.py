@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardflow import progress
 from shardflow.compiler.process import Dumps
+from shardflow.compiler.tpu import TpuCompiler
 from shardflow.hlo.collectives import OPCODES, transfers
-from shardflow.hlo.module import parse_module
+from shardflow.hlo.loops import RunCounts
+from shardflow.hlo.module import Instruction, Module, parse_module
 from shardflow.join.attribution import Attribution
 from shardflow.join.collectives import collective_of, run_counts
+from shardflow.join.compiled import collectives_in, with_totals_of
 from shardflow.join.evidence import Boundary, Evidence, read_evidence
 from shardflow.join.gaps import unknowable_calls
+from shardflow.join.kernels import kernels_of
+from shardflow.join.memory import MemoryReader
 from shardflow.join.reshards import find_reshards
 from shardflow.join.specs import Specs, resolve_specs
 from shardflow.join.values import ValueMaker
 from shardflow.model.mesh import Mesh, replicated
-from shardflow.model.sizes import local_bytes
-from shardflow.model.values import Collective, Equation, Gap, Memory, Port, Reshard
+from shardflow.model.traffic import runs
+from shardflow.model.values import Collective, Equation, Gap, Partitioned, Reshard
 from shardflow.naming import name_dimensions
 from shardflow.outline import Outline, Step
 
@@ -27,23 +33,29 @@ from shardflow.outline import Outline, Step
 class _Joined:
     specs: Specs
     evidence: Evidence
-    collectives: list[Collective] = field(default_factory=list)
+    module: Module
+    counts: RunCounts
+    collectives: dict[Instruction, Collective] = field(default_factory=dict)
     reshards: list[Reshard] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
 
 
-def join(outline: Outline, mesh: Mesh, boundary: Boundary, dumps: Dumps | None) -> dict[str, Any]:
-    """The fields of `Facts` that come from the program. A mesh of one device has nothing partitioned."""
+def join(outline: Outline, mesh: Mesh, boundary: Boundary, dumps: Dumps, tpu: TpuCompiler | None) -> dict[str, Any]:
+    """The fields of `Facts` that come from the program."""
     naming = name_dimensions(outline)
-    if dumps is None:
-        evidence = Evidence(leaving={i: replicated(len(end.var.shape)) for i, end in enumerate(outline.outputs)})
-        joined = _Joined(resolve_specs(outline, evidence, mesh), evidence)
-    else:
-        joined = _join(outline, mesh, boundary, dumps)
+    joined = _join(outline, mesh, boundary, dumps) if math.prod(mesh.values()) > 1 else _alone(outline, mesh, dumps)
     values = ValueMaker(outline, joined.specs, naming)
     inputs = tuple(map(values.input, outline.inputs))
     outputs = tuple(values.output(end, joined.evidence.leaving[i]) for i, end in enumerate(outline.outputs))
     unruled = (step.primitive for step in outline.steps if step.rule is None and not step.passes_values)
+    kernels = kernels_of(joined.module, joined.counts, outline)
+    memory = MemoryReader(outline, joined.module, boundary, joined.specs, joined.collectives).read(inputs, outputs)
+    collectives, reshards, partitioned = tuple(joined.collectives.values()), tuple(joined.reshards), None
+    if tpu is not None:
+        progress.stage("Compiling for TPUs, which may take minutes")
+        compiled, partitioned = tpu.result(), Partitioned(collectives, reshards)
+        collectives, reshards = collectives_in(parse_module(compiled.text), joined.collectives, outline, mesh), ()
+        memory = with_totals_of(compiled, memory)
     return {
         "name": outline.name,
         "source": outline.definition.source,
@@ -52,19 +64,29 @@ def join(outline: Outline, mesh: Mesh, boundary: Boundary, dumps: Dumps | None) 
         "outputs": outputs,
         "constants": tuple(map(values, outline.constants)),
         "equations": tuple(_equation(step, outline, values) for step in outline.steps),
-        "collectives": tuple(joined.collectives),
-        "reshards": tuple(joined.reshards),
+        "collectives": collectives,
+        "reshards": reshards,
+        "partitioned": partitioned,
         "annotations": tuple(outline.annotations),
         "axis_rules": tuple(dict.fromkeys((*outline.given_rules, *outline.framework_rules))),
         "conflicts": naming.conflicts,
         "without_rule": tuple(sorted(set(unruled))),
-        "incomplete": tuple(joined.gaps),
-        "memory": Memory(_bytes_on_device(inputs), _bytes_on_device(outputs)),
+        "incomplete": (*joined.gaps, *(Gap.unknown(each) for each in collectives if each.opcode not in OPCODES)),
+        "memory": memory,
+        "kernels": kernels,
+        "flops": sum((each.flops or 0) * runs(each) for each in kernels),
         "stacks": tuple(outline.stacks),
         "platform_reads": outline.platform_reads,
         "code": outline.code,
         "ignores": outline.ignores,
     }
+
+
+def _alone(outline: Outline, mesh: Mesh, dumps: Dumps) -> _Joined:
+    """A mesh of one device has nothing partitioned."""
+    evidence = Evidence(leaving={i: replicated(len(end.var.shape)) for i, end in enumerate(outline.outputs)})
+    module = parse_module(dumps.after())
+    return _Joined(resolve_specs(outline, evidence, mesh), evidence, module, run_counts(module, outline))
 
 
 def _join(outline: Outline, mesh: Mesh, boundary: Boundary, dumps: Dumps) -> _Joined:
@@ -80,11 +102,12 @@ def _join(outline: Outline, mesh: Mesh, boundary: Boundary, dumps: Dumps) -> _Jo
     placed.sort(key=lambda each: len(outline.steps) if each.step is None else each.step.id)
     reshards, moved = find_reshards(attribution, placed)
     counts = run_counts(after, outline)
-    collectives = [collective_of(each, moved.get(i), counts, outline, specs) for i, each in enumerate(placed)]
-
+    collectives = {
+        each.transfer.instruction: collective_of(each, moved.get(i), counts, outline, specs)
+        for i, each in enumerate(placed)
+    }
     gaps = [Gap(reason, tag, outline.source_of(None if tag is None else outline.steps[tag])) for tag, reason in calls]
-    gaps += [Gap.unknown(each) for each in collectives if each.opcode not in OPCODES]
-    return _Joined(specs, evidence, collectives, reshards, gaps)
+    return _Joined(specs, evidence, after, counts, collectives, reshards, gaps)
 
 
 def _equation(step: Step, outline: Outline, values: ValueMaker) -> Equation:
@@ -104,8 +127,3 @@ def _equation(step: Step, outline: Outline, values: ValueMaker) -> Equation:
         arguments=tuple(map(values, step.arguments)),
         links=tuple(step.links),
     )
-
-
-def _bytes_on_device(ports: Sequence[Port]) -> int | None:
-    sizes = [local_bytes(port) for port in ports if port.memory_kind == "device"]
-    return None if None in sizes else sum(filter(None, sizes))

@@ -21,6 +21,7 @@ class Boundary:
     parameters: dict[int, int]
     """The parameter number of each input that is used."""
     first_result: int
+    constants_baked: bool
 
 
 @dataclass

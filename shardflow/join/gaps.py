@@ -2,29 +2,13 @@
 
 from __future__ import annotations
 
+from shardflow.hlo.kernels import LIGHT_CALLS, target_of
 from shardflow.hlo.module import Instruction, Module
 from shardflow.hlo.shardings import SpecReader
 from shardflow.model.mesh import Mesh
 
 # XLA's own, and those that JAX registers no partitioner for or that the worker registers itself.
-_KNOWN = (
-    "AllocateBuffer",
-    "ApproxTopK",
-    "CustomSPMDPartitioning",
-    "LayoutConstraint",
-    "MoveTo",
-    "PartialReduce",
-    "SPMD",
-    "Sharding",
-    "TopK",
-    "annotate_device_placement",
-    "lapack_",
-    "mhlo.",
-    "xla.sdy.",
-    "xla_ffi_partitioned_python_",
-    "xla_ffi_python_",
-    "xla_python_",
-)
+_KNOWN = (*LIGHT_CALLS, "CustomSPMDPartitioning", "lapack_")
 
 
 def unknowable_calls(module: Module, mesh: Mesh) -> list[tuple[int | None, str]]:
@@ -33,7 +17,7 @@ def unknowable_calls(module: Module, mesh: Mesh) -> list[tuple[int | None, str]]
     for call in module.instructions():
         if call.opcode != "custom-call":
             continue
-        target = (call.attribute("custom_call_target") or "").strip('"')
+        target = target_of(call)
         if not target.startswith(_KNOWN) and "num_batch_dims" not in call.text and _touches_shards(call, reader):
             reason = (
                 f"The custom call `{target}` is shown as XLA treats one that it doesn't know: every device runs all of "

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from shardflow.lint.catalog import Rule, all_rules, is_selected
 from shardflow.lint.draft import Draft, Subject
 from shardflow.model.facts import Facts
+from shardflow.model.sizes import format_bytes, format_seconds
+from shardflow.model.successors import successors
+from shardflow.model.traffic import duration, is_timed, traffic
 from shardflow.model.values import SEVERITIES, Finding, Related
 from shardflow.model.words import counted
 
@@ -35,11 +39,31 @@ def find_faults(subject: Subject) -> Iterator[tuple[Rule, Finding]]:
             if draft.severity != "info":
                 collectives.update(draft.collectives)
                 values.update(draft.values)
-        yield from ((rule, _merged(rule, group, subject.facts)) for group in groups.values())
+        yield from ((rule, _costed(_merged(rule, group, subject.facts), subject)) for group in groups.values())
 
 
-def worst_first(finding: Finding) -> tuple[int, int, str, int]:
-    return SEVERITIES.index(finding.severity), -finding.bytes, finding.source.file, finding.source.line
+def worst_first(finding: Finding) -> tuple[int, float, int, str, int]:
+    """Those that cost no time that is known, such as waste of memory, follow by their bytes."""
+    cost = -(finding.seconds or 0), -finding.bytes
+    return SEVERITIES.index(finding.severity), *cost, finding.source.file, finding.source.line
+
+
+def _costed(finding: Finding, subject: Subject) -> Finding:
+    """With the collectives that the report lists, which may be the TPU compiler's, and with their time."""
+    if not finding.collectives:
+        return finding
+    indices, notes, severity = successors(subject.reported, finding.collectives), finding.notes, finding.severity
+    collectives = [subject.reported.collectives[index] for index in indices]
+    sent, planned = (
+        sum(map(traffic, collectives)),
+        sum(traffic(subject.facts.collectives[i]) for i in finding.collectives),
+    )
+    seconds = sum(map(duration, collectives)) if subject.reported.time and is_timed(collectives) else None
+    if 2 * sent <= planned > 0:
+        notes, severity = (*notes, f"the TPU compiler cuts its traffic to {format_bytes(sent)}"), "info"
+    if seconds:
+        notes = (*notes, f"it takes about {format_seconds(seconds)} of each call on {subject.facts.hardware}")
+    return dataclasses.replace(finding, severity=severity, notes=notes, collectives=indices, seconds=seconds)
 
 
 def _merged(rule: Rule, drafts: list[Draft], facts: Facts) -> Finding:

@@ -11,16 +11,20 @@ from shardflow.model.values import (
     Annotation,
     AxisRule,
     Collective,
+    CompilerName,
     Conflict,
     Equation,
     Finding,
     Frame,
     Gap,
     Ignore,
+    Kernel,
     Memory,
+    Partitioned,
     Port,
     Reshard,
     Source,
+    Time,
     Value,
 )
 
@@ -34,6 +38,7 @@ class Facts:
     source: Source
     platform: str
     hardware: str | None
+    compiler: CompilerName | None
     platform_reads: tuple[Source, ...]
     basis: Literal["trace", "partitioned", "optimized"]
     mesh: dict[str, int]
@@ -44,6 +49,7 @@ class Facts:
     equations: tuple[Equation, ...]
     collectives: tuple[Collective, ...]
     reshards: tuple[Reshard, ...]
+    partitioned: Partitioned | None
     annotations: tuple[Annotation, ...]
     axis_rules: tuple[AxisRule, ...]
     conflicts: tuple[Conflict, ...]
@@ -51,6 +57,9 @@ class Facts:
     findings: tuple[Finding, ...]
     incomplete: tuple[Gap, ...]
     memory: Memory
+    kernels: tuple[Kernel, ...]
+    flops: int | None
+    time: Time | None
     stacks: tuple[tuple[Frame, ...], ...]
     code: dict[str, str]
     ignores: tuple[Ignore, ...]

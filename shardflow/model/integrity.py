@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from shardflow.model.facts import Facts
 from shardflow.model.mesh import Mesh, Request, axes_in, part_of
+from shardflow.model.successors import as_partitioned
 from shardflow.model.values import Value
 
 
@@ -25,20 +26,13 @@ def problems(facts: Facts) -> Iterator[str]:
         yield from _missing(owner, "value", (*equation.inputs, *linked), values)
         yield from _missing(owner, "parent", [equation.parent], range(index))
         yield from _missing(owner, "stack", [equation.stack], range(len(facts.stacks)))
-    for index, collective in enumerate(facts.collectives):
-        owner = f"collective {index}"
-        yield from _missing(owner, "equation", [collective.equation], equations)
-        yield from _missing(owner, "value", [collective.value], values)
-        yield from _axis_problems(owner, collective.axes, facts.mesh)
-        if collective.group_size < 1 or collective.bytes < 0 or (collective.count or 0) < 0:
-            yield f"{owner} has an impossible size or count"
-    for index, reshard in enumerate(facts.reshards):
-        owner = f"reshard {index}"
-        yield from _missing(owner, "equation", [reshard.equation], equations)
-        yield from _missing(owner, "value", [reshard.value], values)
-        yield from _missing(owner, "collective", reshard.collectives, range(len(facts.collectives)))
-        for spec in (reshard.before, reshard.after):
-            yield from _spec_problems(owner, spec, values[reshard.value], facts.mesh)
+    yield from _movement_problems(facts, len(facts.partitioned.collectives) if facts.partitioned else 0)
+    if facts.partitioned:
+        yield from _movement_problems(as_partitioned(facts), 0)
+    yield from _missing("a kernel", "equation", (each.equation for each in facts.kernels), equations)
+    yield from _missing("the peak", "equation", [facts.memory.peak_equation], equations)
+    yield from _missing("the peak", "equation", (each.equation for each in facts.memory.largest), equations)
+    yield from _missing("the peak", "value", (each.value for each in facts.memory.largest), values)
     for index, annotation in enumerate(facts.annotations):
         owner = f"annotation {index}"
         yield from _missing(owner, "equation", [annotation.equation], equations)
@@ -56,6 +50,25 @@ def problems(facts: Facts) -> Iterator[str]:
         yield from _missing("a finding", "equation", finding.equations, equations)
         yield from _missing("a finding", "collective", finding.collectives, range(len(facts.collectives)))
     yield from _missing("a gap", "equation", (gap.equation for gap in facts.incomplete), equations)
+
+
+def _movement_problems(facts: Facts, originals: int) -> Iterator[str]:
+    values, equations = facts.values, range(len(facts.equations))
+    for index, collective in enumerate(facts.collectives):
+        owner = f"collective {index}"
+        yield from _missing(owner, "equation", [collective.equation], equations)
+        yield from _missing(owner, "value", [collective.value], values)
+        yield from _missing(owner, "original", collective.stands_for, range(originals))
+        yield from _axis_problems(owner, collective.axes, facts.mesh)
+        if collective.group_size < 1 or collective.bytes < 0 or min(collective.count or 0, collective.seconds or 0) < 0:
+            yield f"{owner} has an impossible size or count"
+    for index, reshard in enumerate(facts.reshards):
+        owner = f"reshard {index}"
+        yield from _missing(owner, "equation", [reshard.equation], equations)
+        yield from _missing(owner, "value", [reshard.value], values)
+        yield from _missing(owner, "collective", reshard.collectives, range(len(facts.collectives)))
+        for spec in (reshard.before, reshard.after):
+            yield from _spec_problems(owner, spec, values[reshard.value], facts.mesh)
 
 
 def _missing(owner: str, kind: str, ids: Iterable[int | None], known: range | dict[int, Value]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Element types and byte counts."""
+"""Element types, and counts of bytes, seconds and FLOPs."""
 
 from __future__ import annotations
 
@@ -50,6 +50,30 @@ def parse_bytes(value: object) -> int:
         raise ShardflowError(f'Cannot read {value!r} as a size. Write a number of bytes, or such as "1.5 GiB".')
     power = " kmgtp".index((match[2] or " ").lower())
     return round(float(match[1].replace("_", "")) * (1024 if match[3] else 1000) ** power)
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)):  # noqa: B007
+        if seconds >= scale * 0.9995:
+            break
+    return f"{_three_digits(seconds / scale)} {unit}" if seconds else "0 s"
+
+
+def parse_seconds(value: object) -> float:
+    """Read a number of seconds, or text such as `250 ms`."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e[+-]?\d\d?)?)\s*(?:([muµμn]?)s)?\s*", str(value), re.IGNORECASE)
+    if match is None:
+        raise ShardflowError(f'Cannot read {value!r} as a time. Write a number of seconds, or such as "250 ms".')
+    return float(match[1]) / {"": 1, "m": 1e3, "n": 1e9}.get((match[2] or "").lower(), 1e6)
+
+
+def format_flops(flops: int) -> str:
+    power = min(6, (len(str(flops)) - 1) // 3)
+    return f"{_three_digits(flops / 1000**power)} {' kMGTPE'[power].strip()}FLOP"
+
+
+def _three_digits(number: float) -> str:
+    return f"{number:,.0f}" if number >= 99.95 else f"{number:.3g}"
 
 
 def short_dtype(dtype: str) -> str:

@@ -1,13 +1,13 @@
-"""Traffic: the bytes that one device sends in one call of the program."""
+"""What communication adds up to in one call of the program: the bytes that one device sends, and the time."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from shardflow.model.mesh import Axes
-from shardflow.model.values import Collective
+from shardflow.model.values import Collective, Kernel
 
 # How often the data goes round a ring. A device keeps its own share, so each round sends (n - 1) / n of it.
 _ROUNDS = {"all-gather": 1, "reduce-scatter": 1, "all-to-all": 1, "ragged-all-to-all": 1, "all-reduce": 2}
@@ -22,9 +22,28 @@ def sent_once(collective: Collective) -> int:
     return collective.bytes if rounds is None else -(-rounds * collective.bytes * (size - 1) // size)
 
 
+def runs(thing: Collective | Kernel) -> int:
+    """A loop of unknown length counts as one trip."""
+    return 1 if thing.count is None else thing.count
+
+
 def traffic(collective: Collective) -> int:
-    """The bytes that one device sends in one call. A loop of unknown length counts as one trip."""
-    return sent_once(collective) * (1 if collective.count is None else collective.count)
+    """The bytes that one device sends in one call."""
+    return sent_once(collective) * runs(collective)
+
+
+def duration(collective: Collective) -> float:
+    """Its seconds in one call, as far as they are known."""
+    return (collective.seconds or 0) * runs(collective)
+
+
+def is_timed(collectives: Iterable[Collective]) -> bool:
+    return all(each.seconds is not None for each in collectives)
+
+
+def yardstick(collectives: Iterable[Collective]) -> Callable[[Collective], float]:
+    """What to rank these by: time where that of each is known, and else traffic."""
+    return duration if is_timed(collectives) else traffic
 
 
 @dataclass(frozen=True)
@@ -34,12 +53,13 @@ class Total:
     instructions: int
     runs: int
     traffic: int
+    seconds: float | None
     open_ended: bool
     """Whether a loop of unknown length may add to `runs` and `traffic`."""
 
 
-def totals(collectives: Iterable[Collective]) -> list[Total]:
-    """One total for each kind and set of mesh axes, largest first."""
+def totals(collectives: Sequence[Collective]) -> list[Total]:
+    """One total for each kind and set of mesh axes, costliest first."""
     groups: dict[tuple[str, Axes], list[Collective]] = defaultdict(list)
     for collective in collectives:
         groups[collective.kind, collective.axes].append(collective)
@@ -48,10 +68,12 @@ def totals(collectives: Iterable[Collective]) -> list[Total]:
             kind,
             axes,
             instructions=len(group),
-            runs=sum(1 if each.count is None else each.count for each in group),
+            runs=sum(map(runs, group)),
             traffic=sum(map(traffic, group)),
+            seconds=sum(map(duration, group)) if is_timed(group) else None,
             open_ended=any(each.count is None for each in group),
         )
         for (kind, axes), group in groups.items()
     ]
-    return sorted(found, key=lambda total: (-total.traffic, total.kind, total.axes))
+    cost = yardstick(collectives)
+    return sorted(found, key=lambda total: (-sum(map(cost, groups[total.kind, total.axes])), total.kind, total.axes))

@@ -13,8 +13,11 @@ LinkKind = Literal["same", "slice", "stack", "carry", "enter", "leave", "opaque"
 Writer = Literal["names", "name_dims", "constraint", "flax", "haliax", "maxtext"]
 CauseKind = Literal["sum", "weight", "disagreement", "whole", "reshape", "annotation", "user"]
 Severity = Literal["error", "warning", "info"]
+CompilerName = Literal["portable", "tpu"]
+Role = Literal["argument", "constant", "output", "stacked", "carried", "communicated", "intermediate"]
 Place = Literal["operand", "result", "boundary", "carry", "output"]
 
+COMPILERS = ("portable", "tpu")
 SEVERITIES = ("error", "warning", "info")
 COLLECTIVE_KINDS = (
     "all-gather",
@@ -139,6 +142,7 @@ class Collective:
     value: int | None = None
     cause: Cause | None = None
     seconds: float | None = None
+    stands_for: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +154,14 @@ class Reshard:
     collectives: tuple[int, ...]
     where: Place
     cause: Cause | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Partitioned:
+    """What the partitioner wrote, in a report that has the TPU compiler's collectives in its place."""
+
+    collectives: tuple[Collective, ...]
+    reshards: tuple[Reshard, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -223,6 +235,49 @@ class Finding:
     code: str = ""
     column: int | None = None
     end_column: int | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    """A product, a convolution or a call of other heavy code. `flops` and `bytes` are for one run on one device."""
+
+    name: str
+    flops: int | None
+    bytes: int
+    count: int | None
+    equation: int | None
+    source: Source
+
+
+@dataclass(frozen=True, slots=True)
+class Time:
+    """Estimated seconds for one call. Each figure covers what is known, and `unknown` says what is not."""
+
+    step: float | None
+    compute: float | None
+    memory: float | None
+    communication: float
+    bound: Literal["compute", "communication"] | None
+    by_axis: dict[str, float]
+    by_phase: dict[str, float]
+    layout: dict[str, str]
+    unknown: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """An array that one device holds at the peak, or `count` of them from one line."""
+
+    name: str
+    role: Role
+    local_shape: Shape
+    dtype: str
+    bytes: int
+    count: int
+    value: int | None
+    equation: int | None
+    source: Source
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,3 +287,7 @@ class Memory:
     arguments: int | None
     outputs: int | None
     peak: int | None = None
+    donated: int | None = None
+    capacity: int | None = None
+    peak_equation: int | None = None
+    largest: tuple[Held, ...] = ()

@@ -1,0 +1,1 @@
+"""What a program costs on a chip: time for its collectives and its products."""

@@ -1,0 +1,175 @@
+"""What one device holds: its arguments and outputs exactly, and an estimate of the peak."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from shardflow.hlo.buffers import VIEWS, Buffer
+from shardflow.hlo.liveness import Liveness
+from shardflow.hlo.module import Instruction, Module
+from shardflow.hlo.shapes import Array
+from shardflow.join.evidence import Boundary
+from shardflow.join.specs import Specs
+from shardflow.model.sizes import bytes_of, local_bytes
+from shardflow.model.values import Collective, Held, Memory, Port, Role
+from shardflow.model.words import starred
+from shardflow.outline import Outline, Step, Var, id_of
+
+_LARGEST = 10
+_ALIASED = re.compile(r"\{[\d, ]*\}: \((\d+), \{")
+_DONORS = re.compile(r"buffer_donor=\{(.*?\)) ?\}")
+
+
+class MemoryReader:
+    def __init__(
+        self,
+        outline: Outline,
+        module: Module,
+        boundary: Boundary,
+        specs: Specs,
+        collectives: Mapping[Instruction, Collective],
+    ) -> None:
+        self._outline, self._module, self._boundary, self._specs = outline, module, boundary, specs
+        self._collectives = collectives
+        self._parameters = module.entry.parameters
+        self._offloaded = _offloaded(outline, specs)
+
+    def read(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Memory:
+        ports = {self._parameters[number]: inputs[index] for index, number in self._boundary.parameters.items()}
+        on_host = {parameter for parameter, port in ports.items() if port.memory_kind != "device"}
+
+        def is_on_host(instruction: Instruction, array: Array) -> bool:
+            return instruction in on_host or array in self._offloaded.get(instruction.tag, ())
+
+        liveness = Liveness(self._module, is_on_host)
+        plan = liveness.plan(self._module.entry)
+        results = plan.results[self._boundary.first_result :]
+        leaving = [(port, each) for port, each in zip(outputs, results, strict=False) if port.memory_kind == "device"]
+        donated = self._donated(plan.parameters, [each.array.bytes for _, each in leaving])
+        peak = liveness.peak(self._module.entry, donated)
+
+        alive = [*peak.buffers, *(each for index, each in enumerate(plan.parameters) if index not in donated)]
+        held = [self._held(each, ports.get(each.instruction)) for each in alive if each.size]
+        # Outputs are allocated before the program starts. Until one is written, only its like can use the room.
+        taken = Counter(each.size for each in peak.buffers)
+        for port, each in leaving:
+            taken[each.array.bytes] -= 1
+            if taken[each.array.bytes] < 0:
+                held.append(self._at_boundary(port, "output", each.array))
+        held += self._outside(inputs)
+        return Memory(
+            arguments=sum(each.size for each in plan.parameters),
+            outputs=sum(each.array.bytes for _, each in leaving),
+            peak=sum(each.bytes for each in held),
+            donated=sum(each.size for each in donated.values()),
+            peak_equation=id_of(self._step_near(peak.at)) if peak.at else None,
+            largest=_largest(held),
+        )
+
+    def _donated(self, parameters: Sequence[Buffer], outputs: Sequence[int]) -> dict[int, Buffer]:
+        """JAX pairs some with their outputs. The compiler gives each of the others to any output of the same size."""
+        header, free, found = self._module.header, Counter(outputs), {}
+        donors = re.findall(r"\((\d+), ", listed[1]) if (listed := _DONORS.search(header)) else []
+        for number in map(int, (*_ALIASED.findall(header), *donors)):
+            if free[parameters[number].size] > 0:
+                free[parameters[number].size] -= 1
+                found[number] = parameters[number]
+        return found
+
+    def _outside(self, inputs: Sequence[Port]) -> Iterator[Held]:
+        """What is on the device though it is no parameter: arguments that are never read, and baked constants."""
+        for index, port in enumerate(inputs):
+            if index not in self._boundary.parameters and port.memory_kind == "device" and local_bytes(port):
+                yield self._at_boundary(port, "argument", Array(port.dtype, port.local_shape or ()))
+        for var in self._outline.constants if self._boundary.constants_baked else ():
+            if var.shape and (readers := self._outline.consumers.get(var)):
+                yield self._record("", "constant", Array(var.dtype, var.shape), var.id, readers[0])
+
+    def _at_boundary(self, port: Port, role: Role, array: Array) -> Held:
+        maker = self._outline.producers.get(self._outline.innermost(self._outline.vars[port.id]))
+        return self._record(port.path, role, array, port.id, maker)
+
+    def _record(self, name: str, role: Role, array: Array, value: int | None, step: Step | None) -> Held:
+        size = bytes_of(array.shape, array.dtype)
+        return Held(name, role, array.shape, array.dtype, size, 1, value, id_of(step), self._outline.source_of(step))
+
+    def _held(self, buffer: Buffer, port: Port | None) -> Held:
+        instruction, array, role = buffer.instruction, buffer.array, _ROLES.get(buffer.instruction.opcode)
+        if port is not None:
+            return self._at_boundary(port, "argument", array)
+        if collective := self._collectives.get(instruction):
+            step = None if collective.equation is None else self._outline.steps[collective.equation]
+            return self._record("", "communicated", array, collective.value, step)
+        if instruction.opcode == "while":
+            instruction = self._result_of_body(instruction, buffer.slot)
+        elif instruction.opcode == "opt-barrier" and instruction.operands[0].opcode == "tuple":
+            instruction = _unviewed(instruction.operands[0].operands[buffer.slot])
+        shard = array
+        if instruction.opcode == "dynamic-update-slice" and self._is_stacking(instruction):
+            role, instruction = "stacked", _unviewed(instruction.operands[1])
+            shard = Array(array.dtype, array.shape[1:])
+        step = self._step_near(instruction)
+        made = (*step.outputs, *step.arguments) if step else ()
+        var = next((each for each in made if self._specs.stored(each, self._specs.of(each)) == shard), None)
+        return self._record("", role or "intermediate", array, id_of(var), step)
+
+    def _result_of_body(self, loop: Instruction, slot: int) -> Instruction:
+        root = self._module.callee(loop, "body").root
+        assert root is not None
+        return _unviewed(root.operands[slot]) if root.opcode == "tuple" and slot < len(root.operands) else loop
+
+    def _is_stacking(self, update: Instruction) -> bool:
+        """A scan writes one trip's result into a row of its output."""
+        step = self._step_near(update)
+        return step is not None and step.primitive == "scan"
+
+    def _step_near(self, instruction: Instruction) -> Step | None:
+        """Its equation, or else the nearest before it, or the loop or call that it is in."""
+        for _ in range(20):
+            if instruction.tag is not None:
+                return self._outline.steps[instruction.tag]
+            if not (earlier := instruction.operands or instruction.computation.callers):
+                break
+            instruction = earlier[0]
+        return None
+
+
+_ROLES: dict[str, Role] = {"parameter": "constant", "while": "carried"}
+
+
+def _unviewed(instruction: Instruction) -> Instruction:
+    while instruction.opcode in VIEWS or instruction.opcode == "broadcast":
+        instruction = instruction.operands[0]
+    return instruction
+
+
+def _offloaded(outline: Outline, specs: Specs) -> dict[int | None, set[Array]]:
+    """The arrays that go to the host, by the equation that makes each. The module no longer shows the move."""
+    found: dict[int | None, set[Array]] = defaultdict(set)
+
+    def add(var: Var) -> None:
+        step, stored = outline.producers.get(var), specs.stored(var, specs.of(var))
+        if step is None or stored is None or var in step.arguments:
+            return
+        found[step.id].add(Array(*stored))
+        if step.primitive in ("device_put", "name", "reduce_precision") and len(step.inputs) == len(step.outputs):
+            add(step.inputs[step.outputs.index(var)])
+
+    for var in outline.vars:
+        if var.memory_kind != "device":
+            add(var)
+    return dict(found)
+
+
+def _largest(held: Sequence[Held]) -> tuple[Held, ...]:
+    """The arrays of one line and shape, or of one path in every layer, are one entry."""
+    alike: dict[object, list[Held]] = defaultdict(list)
+    for each in held:
+        alike[starred(each.name), each.role, each.local_shape, each.dtype, each.source].append(each)
+    groups = sorted(alike.values(), key=lambda group: -group[0].bytes * len(group))[:_LARGEST]
+    return tuple(
+        replace(first, name=starred(first.name) if rest else first.name, count=1 + len(rest)) for first, *rest in groups
+    )
