@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from shardflow.hardware import Hardware
     from shardflow.program import Program
     from shardflow.report import Report, load
+    from shardflow.splits.trying import sweep
 
 __all__ = [
     "Config",
@@ -34,6 +35,7 @@ __all__ = [
     "name_dims",
     "named",
     "register_rule",
+    "sweep",
 ]
 
 _HOMES = {
@@ -50,6 +52,7 @@ _HOMES = {
     "name_dims": "capture.marker",
     "named": "arrays.named_array",
     "register_rule": "dims.lookup",
+    "sweep": "splits.trying",
 }
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 
@@ -80,32 +80,49 @@ def analyze(
 
 
 def facts_of(program: Program) -> Report:
-    """A report with no causes and no findings yet. While XLA works, this process does what does not wait on it."""
+    """A report with no causes and no findings yet."""
+    with submitted(program) as pending:
+        return pending.finish()
+
+
+class Pending(NamedTuple):
+    finish: Callable[[], Report]
+    calls_back: bool
+    """Whether finishing runs code of the user's, which `custom_partitioning` has the compiler call."""
+
+
+@contextlib.contextmanager
+def submitted(program: Program) -> Iterator[Pending]:
+    """Trace the program and set XLA to work on it. Meanwhile this process does what does not wait on XLA."""
     with (
         start_tpu_compiler(program.hardware) if program.compiler == "tpu" else contextlib.nullcontext() as tpu,
         start_compiler() as compiler,
     ):
         captured = capture(program)
-        outline, lowered, hardware = captured.outline, captured.lowered, captured.hardware
+        lowered, hardware = captured.lowered, captured.hardware
         progress.stage(f"Partitioning for {lowered.job.devices:,} devices")
         dumps = compiler.submit(lowered.job)
         if tpu is not None:
             tpu.submit(lowered.job, captured.mesh)
-        boundary = Boundary(lowered.parameters, lowered.first_result, lowered.constants_baked)
-        with collector_paused():
-            found = join(outline, captured.mesh, boundary, dumps, tpu)
-    report = Report(
-        jax=jax.__version__,
-        platform=hardware.platform if hardware else "cpu",
-        hardware=None,
-        compiler=program.compiler or "portable",
-        basis="trace",
-        constants_baked=lowered.constants_baked,
-        findings=(),
-        time=None,
-        **found,
-    )
-    return priced(report, hardware) if hardware else report
+
+        def finish() -> Report:
+            boundary = Boundary(lowered.parameters, lowered.first_result, lowered.constants_baked)
+            with collector_paused():
+                found = join(captured.outline, captured.mesh, boundary, dumps, tpu)
+            report = Report(
+                jax=jax.__version__,
+                platform=hardware.platform if hardware else "cpu",
+                hardware=None,
+                compiler=program.compiler or "portable",
+                basis="trace",
+                constants_baked=lowered.constants_baked,
+                findings=(),
+                time=None,
+                **found,
+            )
+            return priced(report, hardware) if hardware else report
+
+        yield Pending(finish, b"CustomSPMDPartitioning" in lowered.job.module)
 
 
 def eval_names(

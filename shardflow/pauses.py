@@ -11,8 +11,9 @@ from collections.abc import Iterator
 def collector_paused() -> Iterator[None]:
     """For stages that make millions of objects and drop none. Collecting would take a third of their time."""
     was_on = gc.isenabled()
-    gc.disable()
     try:
+        if was_on:  # if not, another thread has paused it, and may be about to resume it
+            gc.disable()
         yield
     finally:
         if was_on:

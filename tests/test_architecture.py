@@ -11,9 +11,9 @@ from tests.programs import ROOT
 LAYERS = [
     "__init__ __main__",
     "cli",
-    "run",
+    "run splits",
     "analysis testing dumps",
-    "golden",
+    "golden targets",
     "report arrays judgement snapshot",
     "render lint",
     "graph join capture causes",

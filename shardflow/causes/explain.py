@@ -12,7 +12,8 @@ from shardflow.errors import ShardflowError, did_you_mean
 from shardflow.model import words
 from shardflow.model.facts import Facts
 from shardflow.model.sizes import format_bytes
-from shardflow.model.values import Equation, Source, Value
+from shardflow.model.traffic import Yardstick, duration, is_timed, traffic
+from shardflow.model.values import Collective, Equation, Source, Value
 
 _SHOWN = 6
 _STEPS_SHOWN = 4
@@ -33,9 +34,9 @@ def explain(facts: Facts, at: str | None) -> str:
         title = f"{source}: {facts.code.get(str(source), '').strip()}".rstrip(": ")
         moves = [move for move in inquiry.moves if _is_at(move, source, here)]
         values = results_of(inquiry, here) if here else [port for port in facts.inputs if port.shape]
-    blocks = _distinct(
-        [list(about_move(inquiry, move)) for move in sorted(moves, key=lambda move: -move.traffic)[:200]]
-    )
+    cost = Yardstick(facts.collectives).cost
+    moves.sort(key=lambda move: -cost(inquiry.reported_for(move)))
+    blocks = _distinct([list(about_move(inquiry, move)) for move in moves[:200]])
     blocks = blocks or [["Nothing is communicated here." if at else "Nothing is communicated."]]
     blocks += _distinct([list(_about_value(inquiry, value)) for value in values[:200]])
     return "\n\n".join("\n".join(map(words.printable, block)) for block in [[title], *blocks])
@@ -91,7 +92,12 @@ def _distinct(blocks: list[list[str]]) -> list[list[str]]:
 def about_move(inquiry: Inquiry, move: Move) -> Iterator[str]:
     what = "; ".join(words.collectives_text(move.collectives)) or "a free reshard"
     where = f" at {move.equation.source}{words.phase_text(move.equation)}" if move.equation else ""
-    yield what + where + (f", {format_bytes(move.traffic)} of traffic" if move.collectives else "")
+    yield what + where + (_cost_text(move.collectives) if move.collectives else "")
+    if inquiry.reported.partitioned and move.collectives:
+        actual = inquiry.reported_for(move)
+        if (texts := words.collectives_text(actual)) != words.collectives_text(move.collectives):
+            found = f"has {'; '.join(texts)}{_cost_text(actual)}" if actual else "has nothing that matches it"
+            yield f"  the TPU compiler {found}"
     yield f"  because {cause_of(inquiry.flow, inquiry.roles, move).text}"
     if move.reshard and move.value:
         yield f"  {words.type_text(move.value)}: {words.reshard_text(move.reshard)}"
@@ -99,6 +105,11 @@ def about_move(inquiry: Inquiry, move: Move) -> Iterator[str]:
         yield from _about_trail(inquiry, trail, f"is split over {quoted(trail.anchor.spec[trail.dim] or ())}")
     if move.demand:
         yield from _about_trail(inquiry, move.demand, f"must not be split over {quoted(move.axes)}")
+
+
+def _cost_text(collectives: Sequence[Collective]) -> str:
+    time = f" in {words.time_text(sum(map(duration, collectives)))}" if is_timed(collectives) else ""
+    return f", {format_bytes(sum(map(traffic, collectives)))} of traffic{time}"
 
 
 def _about_value(inquiry: Inquiry, value: Value) -> Iterator[str]:

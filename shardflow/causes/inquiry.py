@@ -10,7 +10,7 @@ from shardflow.causes.moves import Move, find_moves
 from shardflow.causes.phrases import cause_of, moved_name, value_name
 from shardflow.causes.roles import Roles
 from shardflow.model.facts import Facts
-from shardflow.model.successors import as_partitioned
+from shardflow.model.successors import as_partitioned, successors
 from shardflow.model.values import Cause, Collective, Held, Memory, Reshard, Value
 from shardflow.model.words import starred
 
@@ -27,6 +27,10 @@ class Inquiry:
 
     def name_in(self, move: Move) -> str:
         return moved_name(self.flow, self.roles, move)
+
+    def reported_for(self, move: Move) -> list[Collective]:
+        """The collectives of the report that carry it out, which may be the TPU compiler's."""
+        return [self.reported.collectives[index] for index in successors(self.reported, move.indices)]
 
     def with_causes(self) -> tuple[tuple[Collective, ...], tuple[Reshard, ...]]:
         of_collective: dict[int, Cause] = {}

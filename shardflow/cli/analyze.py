@@ -37,12 +37,13 @@ def command(
     mesh: options.MeshText = None,
     devices: options.Devices = None,
     hardware: options.HardwareName = None,
+    compiler: options.Compiler = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Report what TARGET communicates, and on which lines."""
     if output is not None:
         check_writable(output)
-    reports = Project.find(config).reports(target, options.Overrides(mesh, devices, hardware))
+    reports = Project.find(config).reports(target, options.Overrides(mesh, devices, hardware, compiler))
     emit(reports, form, output, equations=equations)
 
 

@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from shardflow import progress
 from shardflow.cli import terminal
 from shardflow.cli.targets import Loaded, Request, load_target
+from shardflow.compiler.process import usable_cores
 from shardflow.errors import ShardflowError
 
 Outcome = list[Loaded] | ShardflowError
@@ -32,8 +33,8 @@ def load_all(requests: Sequence[Request]) -> list[Outcome]:
     if len(python) < 2:
         return list(map(_outcome, requests))
     outcomes = {index: _outcome(request) for index, request in enumerate(requests) if not request.is_python}
-    children = _Children()
-    with terminal.working(f"Analysing {len(python)} programs"), ThreadPoolExecutor(_workers()) as pool:
+    children, workers = _Children(), min(_MOST_AT_ONCE, usable_cores())
+    with terminal.working(f"Analysing {len(python)} programs"), ThreadPoolExecutor(workers) as pool:
         try:
             futures = {pool.submit(children.run, requests[index]): index for index in python}
             for done, future in enumerate(as_completed(futures), 1):
@@ -42,10 +43,6 @@ def load_all(requests: Sequence[Request]) -> list[Outcome]:
         finally:
             children.stop()
     return [outcomes[index] for index in range(len(requests))]
-
-
-def _workers() -> int:
-    return min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
 def _outcome(request: Request) -> Outcome:

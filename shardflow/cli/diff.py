@@ -35,12 +35,13 @@ def command(
     mesh: options.MeshText = None,
     devices: options.Devices = None,
     hardware: options.HardwareName = None,
+    compiler: options.Compiler = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Say what has changed in the sharding from OLD to NEW, and what it costs."""
     project = Project.find(config)
     settings = dataclasses.replace(project.config, tolerance=tolerance or project.config.tolerance)  # type: ignore[arg-type]
-    requests = [project.request(each, options.Overrides(mesh, devices, hardware)) for each in (old, new)]
+    requests = [project.request(each, options.Overrides(mesh, devices, hardware, compiler)) for each in (old, new)]
     sides: dict[int, Side | None] = {index: _golden(request) for index, request in enumerate(requests)}
     missing = [index for index, side in sides.items() if side is None]
     for index, outcome in zip(missing, load_all([requests[index] for index in missing]), strict=True):

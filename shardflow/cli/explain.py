@@ -18,8 +18,9 @@ def command(
     mesh: options.MeshText = None,
     devices: options.Devices = None,
     hardware: options.HardwareName = None,
+    compiler: options.Compiler = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Say why a line communicates, and why its values are sharded as they are."""
-    reports = Project.find(config).reports(target, options.Overrides(mesh, devices, hardware))
+    reports = Project.find(config).reports(target, options.Overrides(mesh, devices, hardware, compiler))
     terminal.write("\n\n".join(report.explain(at) for report in reports) + "\n")

@@ -61,6 +61,7 @@ def command(
     mesh: options.MeshText = None,
     devices: options.Devices = None,
     hardware: options.HardwareName = None,
+    compiler: options.Compiler = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Find wasted communication and memory, and say which line causes it."""
@@ -69,7 +70,7 @@ def command(
     settings = overridden(project.config)
     if output is not None:
         check_writable(output)
-    requests = project.requests(targets or (), options.Overrides(mesh, devices, hardware))
+    requests = project.requests(targets or (), options.Overrides(mesh, devices, hardware, compiler))
     reviews: list[tuple[str, Review]] = []
     failures = []
     for request, outcome in zip(requests, load_all(requests), strict=True):

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from shardflow.cli import analyze, diff, explain, lint, render, rule, run, snapshot, terminal
+from shardflow.cli import analyze, diff, explain, lint, render, rule, run, snapshot, sweep, terminal
 from shardflow.errors import ShardflowError
 
 app = typer.Typer(
@@ -28,6 +28,7 @@ app.command("explain")(explain.command)
 app.command("rule")(rule.command)
 app.command("snapshot")(snapshot.command)
 app.command("diff")(diff.command)
+app.command("sweep")(sweep.command)
 app.command("run", context_settings={"allow_interspersed_args": False})(run.command)
 
 

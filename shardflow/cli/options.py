@@ -24,8 +24,14 @@ Devices = Annotated[
 HardwareName = Annotated[
     str | None,
     typer.Option(
-        "--hardware", metavar="NAME", help="The chip to lower for, such as tpu-v5p or h100.  [default: the CPU]"
+        "--hardware",
+        metavar="NAME",
+        help="The chip to lower and time for, such as tpu-v5p or h100.  [default: the CPU]",
     ),
+]
+Compiler = Annotated[
+    str | None,
+    typer.Option("--compiler", metavar="NAME", help="portable, or tpu for the real TPU compiler.  [default: portable]"),
 ]
 ConfigFile = Annotated[
     Path | None,
@@ -39,6 +45,7 @@ class Overrides(NamedTuple):
     mesh: str | None
     devices: int | None
     hardware: str | None
+    compiler: str | None
 
 
 def destinations(path: Path, count: int) -> list[Path]:

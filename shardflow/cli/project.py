@@ -10,10 +10,10 @@ from pathlib import Path
 
 from shardflow.cli.options import Overrides
 from shardflow.cli.targets import Request, load_target
-from shardflow.config import Config, Target, as_config, nearest_config
+from shardflow.config import Config, Target, as_compiler, as_config, nearest_config
 from shardflow.errors import ShardflowError
 from shardflow.files import read_text
-from shardflow.hardware import as_hardware
+from shardflow.hardware import Hardware, as_hardware
 from shardflow.judgement import judged
 from shardflow.lint.catalog import check_selectors
 from shardflow.model.mesh import parse_mesh
@@ -52,13 +52,19 @@ class Project:
         return [request for entry in entries for request in self._on_each_mesh(entry, overrides, folder)]
 
     def _on_each_mesh(self, entry: Target, given: Overrides, folder: Path | None) -> list[Request]:
-        config, plain = self.config, Request(entry.target)
+        # A report or a dump has a mesh, a chip and a compiler of its own, which the defaults say nothing of.
+        config = self.config if Request(entry.target).is_python else Config()
         own, shared = ([*filter(None, [each.mesh]), *each.meshes] for each in (entry, config))
-        # A report or a dump has a mesh of its own, which the defaults say nothing of.
-        meshes = [parse_mesh(given.mesh)] if given.mesh is not None else own or (shared if plain.is_python else [])
-        devices = given.devices if given.devices is not None else entry.devices or config.devices
-        hardware = as_hardware(given.hardware) if given.hardware is not None else entry.hardware or config.hardware
-        return [Request(entry.target, mesh, devices, hardware, folder) for mesh in meshes or [None]]  # type: ignore[list-item]
+        meshes = [parse_mesh(given.mesh)] if given.mesh is not None else own or shared
+        devices = given.devices if given.devices is not None else entry.devices or self.config.devices
+        hardware = self._hardware(given.hardware) if given.hardware is not None else entry.hardware or config.hardware
+        compiler = as_compiler(given.compiler) if given.compiler is not None else entry.compiler or config.compiler
+        return [Request(entry.target, mesh, devices, hardware, compiler, folder) for mesh in meshes or [None]]  # type: ignore[list-item]
+
+    def _hardware(self, name: str) -> Hardware:
+        """One that the configuration defines comes before the built-in chip of that name."""
+        defined = filter(None, (self.config.hardware, *(each.hardware for each in self.config.targets)))
+        return next((each for each in defined if each.name.lower() == name.strip().lower()), None) or as_hardware(name)
 
     def reports(self, target: str, overrides: Overrides) -> list[Report]:
         """A saved report stays as it was judged, unless there is a configuration to judge it by."""

@@ -36,6 +36,7 @@ def command(
     mesh: options.MeshText = None,
     devices: options.Devices = None,
     hardware: options.HardwareName = None,
+    compiler: options.Compiler = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Draw the dataflow of TARGET, with its shardings and collectives."""
@@ -43,7 +44,7 @@ def command(
 
     output = output or Path(f"{file_stem(target)}.svg")
     check_destination(output)
-    reports = Project.find(config).reports(target, options.Overrides(mesh, devices, hardware))
+    reports = Project.find(config).reports(target, options.Overrides(mesh, devices, hardware, compiler))
     for report, path in zip(reports, options.destinations(output, len(reports)), strict=True):
         with terminal.working("Drawing"):
             report.render(path, full=full, around=around, phase=phase and phase.value)

@@ -35,11 +35,12 @@ def command(
     mesh: options.MeshText = None,
     devices: options.Devices = None,
     hardware: options.HardwareName = None,
+    compiler: options.Compiler = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Run an unedited script until it calls a jitted function, and analyse that call."""
     project = Project.find(config)
-    request = project.request(script[0], options.Overrides(mesh, devices, hardware))
+    request = project.request("script.py", options.Overrides(mesh, devices, hardware, compiler))
     script = (
         script[1:]
         if Path(script[0]).name.startswith("python") and script[1:] and not script[0].endswith(".py")
@@ -56,7 +57,7 @@ def command(
     status = terminal.COULD_NOT_ANALYSE
     try:
         with terminal.stdout_diverted(), environment.kept(), contextlib.chdir("."):
-            outcome = run_script(script, jit, request.mesh, request.hardware)
+            outcome = run_script(script, jit, request.mesh, request.hardware, request.compiler)
         if outcome.report is not None:
             form = Format.text if output is None else None if output.suffix.lower() in (".md", ".txt") else Format.json
             emit([judged(outcome.report, project.config)[0]], form, output, equations=False)

@@ -39,11 +39,12 @@ def command(
     mesh: options.MeshText = None,
     devices: options.Devices = None,
     hardware: options.HardwareName = None,
+    compiler: options.Compiler = None,
     config: options.ConfigFile = None,
 ) -> None:
     """Check that the sharding of TARGET is still what its golden file says."""
     project = Project.find(config)
-    requests = project.requests([target] if target else (), options.Overrides(mesh, devices, hardware))
+    requests = project.requests([target] if target else (), options.Overrides(mesh, devices, hardware, compiler))
     if file and requests[1:]:
         raise ShardflowError(
             f"--file is for one program, and there are {len(requests)}. Give one TARGET and one --mesh."
@@ -71,6 +72,7 @@ def command(
 def _default_path(project: Project, request: Request, form: Format) -> Path:
     axes = "".join(f".{name}{size}" for name, size in (request.mesh or {}).items() if size > 1)
     parts = [file_stem(request.target), axes, f".{request.hardware.name}" if request.hardware else ""]
+    parts += [".compiled"] if request.compiler == "tpu" else []
     name = re.sub(r"[^\w.-]+", "_", "".join(parts)) + (".maxtext.json" if form is Format.maxtext else ".json")
     folder = (project.file.parent if project.file else Path.cwd()) / project.config.snapshot_dir
     return Path(os.path.relpath(folder / name))

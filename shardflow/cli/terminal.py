@@ -50,6 +50,11 @@ def working(description: str) -> Iterator[None]:
         yield
 
 
+def logging_progress() -> contextlib.AbstractContextManager[None]:
+    """For work that is long enough that a log, which `working` leaves alone, should get a line for each stage."""
+    return contextlib.nullcontext() if sys.stderr.isatty() else progress.listening(note)
+
+
 @contextlib.contextmanager
 def stdout_diverted() -> Iterator[None]:
     """Send all that is written to stdout to stderr, from native code and child processes too."""

@@ -166,6 +166,10 @@ def start_compiler(*arguments: str, **variables: str) -> Iterator[Compiler]:
             process.wait()
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _timeout() -> float:
     text = os.environ.get(TIMEOUT_VARIABLE, "").strip()
     with contextlib.suppress(ValueError):

@@ -81,11 +81,15 @@ class TpuCompiler:
             return Compiled(*json.loads((self._compiler.folder / worker.COMPILED_FILE).read_bytes()))
         except (OSError, ValueError):
             how, gist = self._compiler.failure()
+            if "RESOURCE_EXHAUSTED" in gist and "hbm" in gist.lower():
+                how = (
+                    f"says that the program does not fit on {self._hardware.name}. The portable compiler lists what "
+                    "takes the room"
+                )
             raise ShardflowError(f"The TPU compiler {how}.\n{gist}".rstrip()) from None
 
 
-@contextlib.contextmanager
-def start_tpu_compiler(hardware: Hardware | None) -> Iterator[TpuCompiler]:
+def find_libtpu(hardware: Hardware | None) -> Path:
     if hardware is None or pod_of(hardware).libtpu_name is None:
         raise ShardflowError(
             "The TPU compiler needs to know which TPU, such as `--hardware tpu-v5p` or `hardware='tpu-v5e'`"
@@ -97,6 +101,13 @@ def start_tpu_compiler(hardware: Hardware | None) -> Iterator[TpuCompiler]:
             "The TPU compiler is in libtpu, which is not installed. Run `pip install 'jax[tpu]'`, on x86-64 Linux. "
             "It needs no TPU."
         )
+    return Path(package.origin).with_name("libtpu.so")
+
+
+@contextlib.contextmanager
+def start_tpu_compiler(hardware: Hardware | None) -> Iterator[TpuCompiler]:
+    library = find_libtpu(hardware)
+    assert hardware is not None
     flags = {name: os.environ[name] for name in ("LIBTPU_INIT_ARGS",) if name in os.environ}
-    with start_compiler(str(Path(package.origin).with_name("libtpu.so")), **_OFFLINE, **flags) as compiler:
+    with start_compiler(str(library), **_OFFLINE, **flags) as compiler:
         yield TpuCompiler(compiler, hardware)

@@ -49,13 +49,14 @@ def join(outline: Outline, mesh: Mesh, boundary: Boundary, dumps: Dumps, tpu: Tp
     outputs = tuple(values.output(end, joined.evidence.leaving[i]) for i, end in enumerate(outline.outputs))
     unruled = (step.primitive for step in outline.steps if step.rule is None and not step.passes_values)
     kernels = kernels_of(joined.module, joined.counts, outline)
-    memory = MemoryReader(outline, joined.module, boundary, joined.specs, joined.collectives).read(inputs, outputs)
+    reader = MemoryReader(outline, joined.module, boundary, joined.specs, joined.collectives)
+    memory = reader.read(inputs, outputs)
     collectives, reshards, partitioned = tuple(joined.collectives.values()), tuple(joined.reshards), None
     if tpu is not None:
         progress.stage("Compiling for TPUs, which may take minutes")
         compiled, partitioned = tpu.result(), Partitioned(collectives, reshards)
         collectives, reshards = collectives_in(parse_module(compiled.text), joined.collectives, outline, mesh), ()
-        memory = with_totals_of(compiled, memory)
+        memory = with_totals_of(compiled, memory, sum(each.bytes for each in reader.unread(inputs)))
     return {
         "name": outline.name,
         "source": outline.definition.source,

@@ -19,7 +19,7 @@ from shardflow.hlo.kernels import target_of
 from shardflow.hlo.loops import RunCounts, counted_trips
 from shardflow.hlo.module import Instruction, Module
 from shardflow.hlo.shapes import bytes_in
-from shardflow.model.mesh import Axes, Mesh, overlap
+from shardflow.model.mesh import Axes, Mesh, overlap, without
 from shardflow.model.values import Collective, Memory
 from shardflow.outline import Outline
 
@@ -27,8 +27,9 @@ _NEAR = 40
 _MOVES = ("async-", "bitcast", "convert", "copy", "dynamic-slice", "reshape", "slice", "transpose")
 
 
-def with_totals_of(compiled: Compiled, estimate: Memory) -> Memory:
-    peak = compiled.arguments + compiled.outputs - compiled.donated + compiled.temporaries
+def with_totals_of(compiled: Compiled, estimate: Memory, unread: int) -> Memory:
+    """The compiler is not told of `unread` bytes of arguments, which are on the device all the same."""
+    peak = compiled.arguments + compiled.outputs - compiled.donated + compiled.temporaries + unread
     return replace(
         estimate, arguments=compiled.arguments, outputs=compiled.outputs, donated=compiled.donated, peak=peak
     )
@@ -77,7 +78,17 @@ class _Matcher:
         """The partitioner's collectives that this one carries out, the largest first. It may combine several."""
         operands = transfer.instruction.operands[: 1 if transfer.opcode.startswith("ragged") else None]
         found = (self._best(transfer, each) for each in sorted(operands, key=lambda each: -bytes_in(each.shape)))
-        return tuple(dict.fromkeys(index for index in found if index is not None))
+        best = [index for index in found if index is not None]
+        merged = (other for index in best for other in self._merged_with(index, transfer.group.axes))
+        return tuple(dict.fromkeys([*best, *merged]))
+
+    def _merged_with(self, index: int, axes: Axes) -> Iterator[int]:
+        """An all-reduce over one axis and then another may be carried out as one over both."""
+        first = self.planned[index]
+        if rest := without(axes, first.axes, self._mesh):
+            for other in self._by_type.get((_family(first.opcode), rest), ()):
+                if self._sent[other].elements == self._sent[index].elements and self._tags[other] & self._tags[index]:
+                    yield other
 
     def _best(self, transfer: Transfer, operand: Instruction) -> int | None:
         sent, tags = _Sent.of(operand), list(dict.fromkeys(_tags_near(transfer.instruction)))
@@ -100,6 +111,7 @@ class _Matcher:
             index
             for (its_family, its_axes), indices in self._by_type.items()
             if family in (its_family, "collective-permute") and overlap(its_axes, axes, self._mesh)
+            if family != "collective-permute" or not without(axes, its_axes, self._mesh)
             for index in indices
         ]
         best = max(choices, key=rank, default=None)
@@ -131,7 +143,7 @@ class _Sent(NamedTuple):
 
 def _upstream(instruction: Instruction) -> Iterator[Instruction]:
     """The way back through what only moves, cuts or casts an array, and out of fusions and loops."""
-    index = None
+    index: int | None = None
     while True:
         yield instruction
         opcode, callers = instruction.opcode, instruction.computation.callers
@@ -140,7 +152,7 @@ def _upstream(instruction: Instruction) -> Iterator[Instruction]:
         elif opcode == "get-tuple-element":
             index, instruction = int(instruction.attribute("index") or 0), instruction.operands[0]
         elif opcode == "tuple" and index is not None:
-            index, instruction = None, instruction.operands[index]
+            instruction, index = instruction.operands[index], None
         elif opcode in ("opt-barrier", "while"):
             instruction = instruction.operands[0]
         elif instruction.operands and (opcode.startswith(_MOVES) or _only_moves(instruction)):

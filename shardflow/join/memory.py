@@ -59,7 +59,7 @@ class MemoryReader:
             taken[each.array.bytes] -= 1
             if taken[each.array.bytes] < 0:
                 held.append(self._at_boundary(port, "output", each.array))
-        held += self._outside(inputs)
+        held += [*self.unread(inputs), *self._baked()]
         return Memory(
             arguments=sum(each.size for each in plan.parameters),
             outputs=sum(each.array.bytes for _, each in leaving),
@@ -79,11 +79,13 @@ class MemoryReader:
                 found[number] = parameters[number]
         return found
 
-    def _outside(self, inputs: Sequence[Port]) -> Iterator[Held]:
-        """What is on the device though it is no parameter: arguments that are never read, and baked constants."""
+    def unread(self, inputs: Sequence[Port]) -> Iterator[Held]:
+        """The arguments that are on the device, though JAX does not pass them to the program."""
         for index, port in enumerate(inputs):
             if index not in self._boundary.parameters and port.memory_kind == "device" and local_bytes(port):
                 yield self._at_boundary(port, "argument", Array(port.dtype, port.local_shape or ()))
+
+    def _baked(self) -> Iterator[Held]:
         for var in self._outline.constants if self._boundary.constants_baked else ():
             if var.shape and (readers := self._outline.consumers.get(var)):
                 yield self._record("", "constant", Array(var.dtype, var.shape), var.id, readers[0])

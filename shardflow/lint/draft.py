@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -12,7 +12,17 @@ from shardflow.causes.phrases import split_text
 from shardflow.config import Config
 from shardflow.model.facts import Facts
 from shardflow.model.mesh import axes_in, part_of
-from shardflow.model.values import Equation, Port, Related, Severity, Source
+from shardflow.model.sizes import format_bytes
+from shardflow.model.values import Equation, Held, Port, Related, Role, Severity, Source
+from shardflow.model.words import held_text
+
+_LESS_MEMORY = {
+    "argument": "shard the arguments over more axes, or use more devices",
+    "constant": "pass it as an argument, and shard it",
+    "output": "donate the argument that it replaces, or shard it over more axes",
+    "stacked": "put `jax.checkpoint` on the body of the scan, so that it saves less for the backward pass",
+    "communicated": "see why it is communicated with `shardflow explain`",
+}
 
 
 class Subject(Inquiry):
@@ -82,6 +92,31 @@ def about_output(subject: Subject, port: Port, message: str, help: str, size: in
     """A draft on the line that makes an output."""
     maker = subject.flow.producer.get(subject.flow.innermost(port.id))
     return Draft(maker.source if maker else subject.facts.source, message, help, equation=maker, bytes=size)
+
+
+def about_memory(subject: Subject, message: str, size: int, roles: Container[Role] | None = None) -> Draft:
+    """A draft on the line that makes the largest of the arrays at the peak, or of those that have one of `roles`."""
+    facts = subject.facts
+    largest = [each for each in subject.memory.largest if roles is None or each.role in roles][:4]
+    if not largest:
+        return Draft(facts.source, message, _LESS_MEMORY["argument"], bytes=size)
+
+    def label(held: Held) -> str:
+        return f"`{held.name}` takes {format_bytes(held.bytes * held.count)} ({held.role}, {held_text(held)})"
+
+    first, *others = largest
+    return Draft(
+        first.source,
+        message,
+        _LESS_MEMORY.get(
+            first.role, "shard it over more axes, recompute it with `jax.checkpoint`, or use a smaller batch"
+        ),
+        label(first),
+        None if first.equation is None else facts.equations[first.equation],
+        bytes=size,
+        notes=[label(each) for each in others if each.source == first.source],
+        related=[Related(each.source.file, each.source.line, label(each)) for each in others],
+    )
 
 
 def blame_the_annotation(draft: Draft, move: Move) -> Draft:

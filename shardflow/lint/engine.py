@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from shardflow.lint.catalog import Rule, all_rules, is_selected
 from shardflow.lint.draft import Draft, Subject
 from shardflow.model.facts import Facts
+from shardflow.model.mesh import overlap
 from shardflow.model.sizes import format_bytes, format_seconds
 from shardflow.model.successors import successors
 from shardflow.model.traffic import duration, is_timed, traffic
@@ -59,7 +60,10 @@ def _costed(finding: Finding, subject: Subject) -> Finding:
         sum(traffic(subject.facts.collectives[i]) for i in finding.collectives),
     )
     seconds = sum(map(duration, collectives)) if subject.reported.time and is_timed(collectives) else None
-    if 2 * sent <= planned > 0:
+    axes = [axis for index in finding.collectives for axis in subject.facts.collectives[index].axes]
+    # One that stands for none of the partitioner's may have been missed, and be this finding's after all.
+    strays = (each for each in subject.reported.collectives if subject.reported.partitioned and not each.stands_for)
+    if 2 * (sent + sum(traffic(each) for each in strays if overlap(each.axes, axes, subject.mesh))) <= planned > 0:
         notes, severity = (*notes, f"the TPU compiler cuts its traffic to {format_bytes(sent)}"), "info"
     if seconds:
         notes = (*notes, f"it takes about {format_seconds(seconds)} of each call on {subject.facts.hardware}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shardflow.model.mesh import Axes
@@ -41,9 +41,18 @@ def is_timed(collectives: Iterable[Collective]) -> bool:
     return all(each.seconds is not None for each in collectives)
 
 
-def yardstick(collectives: Iterable[Collective]) -> Callable[[Collective], float]:
-    """What to rank these by: time where that of each is known, and else traffic."""
-    return duration if is_timed(collectives) else traffic
+class Yardstick:
+    """What to rank a program's collectives by: time where that of each is known, and else traffic."""
+
+    def __init__(self, collectives: Sequence[Collective]) -> None:
+        self.is_timed = bool(collectives) and is_timed(collectives)
+        self._total = self.cost(collectives)
+
+    def cost(self, some: Iterable[Collective]) -> float:
+        return sum(map(duration if self.is_timed else traffic, some))
+
+    def share(self, some: Iterable[Collective]) -> float:
+        return self.cost(some) / (self._total or 1)
 
 
 @dataclass(frozen=True)
@@ -75,5 +84,5 @@ def totals(collectives: Sequence[Collective]) -> list[Total]:
         )
         for (kind, axes), group in groups.items()
     ]
-    cost = yardstick(collectives)
-    return sorted(found, key=lambda total: (-sum(map(cost, groups[total.kind, total.axes])), total.kind, total.axes))
+    cost = Yardstick(collectives).cost
+    return sorted(found, key=lambda total: (-cost(groups[total.kind, total.axes]), total.kind, total.axes))

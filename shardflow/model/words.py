@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from shardflow.model.facts import Facts
 from shardflow.model.mesh import Axes, format_spec
-from shardflow.model.sizes import format_bytes, short_dtype
-from shardflow.model.values import Collective, Equation, Reshard, Value
+from shardflow.model.sizes import format_bytes, format_seconds, short_dtype
+from shardflow.model.values import Collective, Equation, Held, Reshard, Value
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -27,6 +27,10 @@ def starred(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some_of(phrases: Sequence[str], shown: int) -> str:
+    return "; ".join([*phrases[:shown], *([f"and {len(phrases) - shown:,} more"] if phrases[shown:] else [])])
 
 
 def axes_text(axes: Axes) -> str:
@@ -70,6 +74,15 @@ def runs_text(count: int | None) -> str:
 
 def traffic_text(size: int, *, open_ended: bool) -> str:
     return ("≥ " if open_ended else "") + format_bytes(size)
+
+
+def time_text(seconds: float | None, *, open_ended: bool = False) -> str:
+    return "unknown" if seconds is None else ("≥ " if open_ended else "") + format_seconds(seconds)
+
+
+def held_text(held: Held) -> str:
+    copies = f" ×{held.count:,}" if held.count > 1 else ""
+    return f"{short_dtype(held.dtype)}[{','.join(map(str, held.local_shape))}]{copies}"
 
 
 def collective_text(collective: Collective) -> str:

@@ -9,9 +9,9 @@ from typing import Any
 import pydot
 
 from shardflow.model.facts import Facts
-from shardflow.model.traffic import totals, traffic
+from shardflow.model.traffic import Yardstick, totals
 from shardflow.model.values import Finding
-from shardflow.model.words import traffic_text
+from shardflow.model.words import time_text, traffic_text
 from shardflow.render import colours
 from shardflow.render.colours import FAULT, MUTED
 from shardflow.render.diagram import Box, Diagram
@@ -56,12 +56,12 @@ def to_dot(diagram: Diagram, facts: Facts, *, titled: bool = True) -> str:
         return clusters[path]
 
     names, paths = node_names(diagram), frames_of(diagram.boxes, facts)
-    total, told = sum(map(traffic, facts.collectives)), set[Finding]()
+    yardstick, told = Yardstick(facts.collectives), set[Finding]()
     for box, name in names.items():
         repeats = max((frame.repeats for frame in paths[box]), default=1)
-        rows = rows_of(box, facts, repeats=repeats, total=total, told=told)
+        rows = rows_of(box, facts, repeats=repeats, yardstick=yardstick, told=told)
         texts: dict[str, Any] = {"label": label(rows), "tooltip": tooltip(tooltip_of(box, facts))}
-        cluster(paths[box]).add_node(pydot.Node(name, id=name, **texts, **_style(box, total)))
+        cluster(paths[box]).add_node(pydot.Node(name, id=name, **texts, **_style(box, yardstick)))
     for arrow in diagram.arrows:
         # A heavier arrow is kept shorter, so a box stays beside those in its own frame.
         weight = 4 if paths[arrow.source] == paths[arrow.target] else 1 if arrow.source.kind == "input" else 2
@@ -82,7 +82,7 @@ def _cluster(frame: Frame, name: str, facts: Facts) -> pydot.Cluster:
     )
 
 
-def _style(box: Box, total: int) -> dict[str, Any]:
+def _style(box: Box, yardstick: Yardstick) -> dict[str, Any]:
     is_port = box.kind in ("input", "output", "constant")
     is_backward = box.equation is not None and box.equation.phase != "forward"
     fill, line, width = (
@@ -93,7 +93,7 @@ def _style(box: Box, total: int) -> dict[str, Any]:
     if box.is_faulty:
         fill, line, width = colours.FAULTY, FAULT, 6
     elif box.collectives:
-        share = sum(map(traffic, box.collectives)) * box.copies / (total or 1)
+        share = yardstick.share(box.collectives) * box.copies
         fill, line, width = colours.COMMUNICATING, colours.COSTLY, round(1 + min(3, 8 * share**0.5), 1)
     style = '"filled,rounded"' if is_port or box.kind == "reshard" else "filled"
     return {"style": style, "fillcolor": fill, "color": line, "penwidth": width}
@@ -109,6 +109,7 @@ def _title(facts: Facts) -> Iterator[str]:
     yield from (row(cell(line, size=12)) for line in summary.lines)
     for total in totals(facts.collectives)[:_SHOWN]:
         sent = traffic_text(total.traffic, open_ended=total.open_ended)
+        sent += "" if total.seconds is None else f" in {time_text(total.seconds, open_ended=total.open_ended)}"
         kind = cell(f"  {sent} by {total.kind} ", colours.COSTLY, 12, "b")
         yield row(kind, *(chip(axis, facts.mesh) for axis in total.axes))
     serious = [f"{f.severity} {f.rule} at {f.source}: {f.message}" for f in facts.findings if f.severity != "info"]

@@ -10,7 +10,7 @@ from shardflow.model import words
 from shardflow.model.facts import Facts
 from shardflow.model.mesh import Mesh, Spec
 from shardflow.model.sizes import bytes_of, format_bytes, local_bytes, short_dtype
-from shardflow.model.traffic import traffic
+from shardflow.model.traffic import Yardstick
 from shardflow.model.values import Collective, Finding, Port, Reshard, Value
 from shardflow.render.colours import COSTLY, FAULT, INK, MUTED, PAPER
 from shardflow.render.diagram import Box
@@ -20,7 +20,7 @@ _SHOWN = 3
 _WIDTH = 44
 
 
-def rows_of(box: Box, facts: Facts, *, repeats: int, total: int, told: set[Finding]) -> Iterator[str]:
+def rows_of(box: Box, facts: Facts, *, repeats: int, yardstick: Yardstick, told: set[Finding]) -> Iterator[str]:
     """`repeats` is the count that a frame already shows. A finding's message is given once, and then is in `told`."""
     for finding in box.findings:
         yield from _finding(finding, in_full=finding not in told)
@@ -41,7 +41,7 @@ def rows_of(box: Box, facts: Facts, *, repeats: int, total: int, told: set[Findi
     else:
         yield from _some([list(_value(value, facts.mesh)) for value in box.values])
     yield from _some([list(_reshard(each, facts)) for each in box.reshards])
-    yield from _collectives(box, facts.mesh, total)
+    yield from _collectives(box, facts.mesh, yardstick)
     if box.equation and box.kind != "crossing":
         yield row(cell(_shortened(str(box.equation.source)), MUTED, 9))
 
@@ -126,18 +126,20 @@ def _reshard(reshard: Reshard, facts: Facts) -> Iterator[str]:
         yield row(name, *old, cell(" → ", size=10), *new, *([cell(free, MUTED, 10)] if free else []))
 
 
-def _collectives(box: Box, mesh: Mesh, total: int) -> Iterator[str]:
-    """The larger its share of the traffic, the larger the type."""
+def _collectives(box: Box, mesh: Mesh, yardstick: Yardstick) -> Iterator[str]:
+    """The larger its share of the cost, the larger the type."""
     alike: dict[str, list[Collective]] = defaultdict(list)
     for each in box.collectives:
         alike[words.collective_text(each)].append(each)
     blocks = []
-    for group in sorted(alike.values(), key=lambda group: -sum(map(traffic, group))):
-        first, share = group[0], sum(map(traffic, group)) * box.copies / (total or 1)
+    for group in sorted(alike.values(), key=lambda group: -yardstick.cost(group)):
+        first, share = group[0], yardstick.share(group) * box.copies
         size, colour = 10 + round(min(5, 16 * share**0.5)), FAULT if box.is_faulty else COSTLY
         kind = f"{len(group)} × {first.kind}" if group[1:] else first.kind
         runs = "" if first.count == 1 else f" {words.runs_text(first.count)}"
-        cost = format_bytes(first.bytes) + runs + (f", {share:.0%} of the traffic" if share >= 0.005 else "")
+        cost = format_bytes(first.bytes) + ("" if first.seconds is None else f" in {words.time_text(first.seconds)}")
+        whole = "time communicating" if yardstick.is_timed else "traffic"
+        cost += runs + (f", {share:.0%} of the {whole}" if share >= 0.005 else "")
         heading = row(cell(f"{kind} ", colour, size, "b"), *(chip(axis, mesh) for axis in first.axes))
         blocks.append([heading, row(cell(f"  {cost}", colour if share >= 0.005 else INK, 10))])
     yield from _some(blocks)

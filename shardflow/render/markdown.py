@@ -27,4 +27,4 @@ def _table(table: Table) -> str:
     rule = ["---:" if name in table.numeric else "---" for name in table.columns]
     rows = [table.columns, rule, *(map(escape, row) for row in table.rows)]
     more = f"\n\nand {table.hidden:,} more" if table.hidden else ""
-    return f"### {table.title}\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows) + more
+    return f"### {escape(table.title)}\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows) + more

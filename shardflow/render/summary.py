@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shardflow.model import words
 from shardflow.model.facts import Facts, ancestors
-from shardflow.model.sizes import format_bytes
-from shardflow.model.traffic import totals, traffic
-from shardflow.model.values import Collective
+from shardflow.model.sizes import format_bytes, format_flops, format_seconds
+from shardflow.model.traffic import Yardstick, totals, traffic
+from shardflow.model.values import Collective, Time
 
 _TOTALS_SHOWN = 8
 _COSTLIEST_SHOWN = 8
 _GAPS_SHOWN = _FINDINGS_SHOWN = 3
+_HELD_SHOWN = 5
+_COMPILERS = {"portable": "portable compiler", "tpu": "TPU compiler", None: "unknown compiler"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,10 @@ class Summary:
 def summarize(facts: Facts, *, equations: bool = False) -> Summary:
     """With `equations`, nothing is left out and every equation is listed."""
     tables = [_totals(facts, full=equations), _costliest(facts, full=equations)] if facts.collectives else []
+    if facts.time and facts.time.by_axis:
+        tables.append(_time_by_axis(facts.time))
+    if facts.memory.largest and (facts.time or equations):
+        tables.append(_largest(facts, full=equations))
     if findings := [each for each in facts.findings if each.severity != "info" or equations]:
         rows: list[tuple[str, ...]] = [
             (f"{each.severity}[{each.rule}]", str(each.source), each.message) for each in findings
@@ -44,7 +51,7 @@ def summarize(facts: Facts, *, equations: bool = False) -> Summary:
         tables.append(Table("Findings", ("rule", "line", "message"), shown, hidden=len(rows) - len(shown)))
     if equations:
         tables += [_ports(facts), _equations(facts)]
-    made_by = f"JAX {facts.jax}" if facts.basis == "trace" else f"from {facts.basis} HLO"
+    made_by = f"JAX {facts.jax}, {_COMPILERS[facts.compiler]}" if facts.basis == "trace" else f"from {facts.basis} HLO"
     title = ", ".join(filter(None, (f"{facts.name} on {words.mesh_text(facts)}", facts.hardware, made_by)))
     return Summary(title, _headlines(facts), _warnings(facts), tables)
 
@@ -65,13 +72,39 @@ def _headlines(facts: Facts) -> list[str]:
     return [
         ", ".join(counts if facts.basis == "trace" else counts[1:2]),
         f"Each device sends {sent} in one call, and holds {' and '.join(held)}.",
+        *_memory_lines(facts),
+        *_time_lines(facts),
     ]
+
+
+def _memory_lines(facts: Facts) -> Iterator[str]:
+    memory = facts.memory
+    if memory.peak is not None:
+        share = f", {memory.peak / memory.capacity:.0%} of {format_bytes(memory.capacity)}" if memory.capacity else ""
+        reused = f", with {format_bytes(memory.donated)} of arguments donated" if memory.donated else ""
+        whose = "The TPU compiler's peak" if facts.compiler == "tpu" else "Estimated peak"
+        yield f"{whose}: {format_bytes(memory.peak)} on each device{share}{reused}."
+
+
+def _time_lines(facts: Facts) -> Iterator[str]:
+    if (time := facts.time) is None:
+        return
+    if time.step is not None:
+        bound = f", bound by {time.bound}" if time.bound else ""
+        yield f"Estimated step: {'at least ' * bool(time.unknown)}{format_seconds(time.step)}{bound}."
+        slower = f", or {format_seconds(time.memory)} to stream their arrays" if time.memory else ""
+        is_slower = (time.memory or 0) > (time.compute or 0)
+        yield f"Compute: {format_seconds(time.compute or 0)} for {format_flops(facts.flops or 0)}{slower * is_slower}."
+    phases = ", ".join(f"{format_seconds(seconds)} {phase}" for phase, seconds in time.by_phase.items())
+    yield f"Communication: {format_seconds(time.communication)}{f' ({phases})' if len(time.by_phase) > 1 else ''}."
 
 
 def _warnings(facts: Facts) -> list[str]:
     gaps = list(dict.fromkeys(f"Incomplete at {gap.source}: {gap.reason}" for gap in facts.incomplete))
     if len(gaps) > _GAPS_SHOWN:
         gaps[_GAPS_SHOWN:] = [f"Incomplete at {words.counted(len(gaps) - _GAPS_SHOWN, 'more place')}."]
+    if facts.time and (uncounted := facts.time.unknown):
+        gaps.append(f"The time leaves out {words.some_of(uncounted, _GAPS_SHOWN)}.")
     if unknown := sum(value.spec is None for value in facts.values.values()):
         gaps.append(f"The sharding of {words.counted(unknown, 'value')} is unknown.")
     if facts.platform_reads:
@@ -91,29 +124,50 @@ def _totals(facts: Facts, *, full: bool) -> Table:
             f"{total.instructions:,}",
             f"{'≥ ' if total.open_ended else ''}{total.runs:,}",
             words.traffic_text(total.traffic, open_ended=total.open_ended),
+            *([words.time_text(total.seconds, open_ended=total.open_ended)] if facts.time else []),
         )
         for total in totals(facts.collectives)
     ]
     shown = rows if full else rows[:_TOTALS_SHOWN]
-    columns = ("kind", "axes", "collectives", "runs", "traffic")
+    columns = ("kind", "axes", "collectives", "runs", "traffic", *(["time"] if facts.time else []))
     return Table("Totals", columns, shown, columns[2:], len(rows) - len(shown))
 
 
 def _costliest(facts: Facts, *, full: bool) -> Table:
     """Collectives that differ only in their layer or pass are one row."""
-    sent: Counter[tuple[str, ...]] = Counter()
-    runs: dict[tuple[str, ...], int | None] = {}
+    groups: dict[tuple[str, ...], list[Collective]] = defaultdict(list)
     for each in facts.collectives:
-        key = (each.kind, words.axes_text(each.axes), format_bytes(each.bytes), _need(facts, each), str(each.source))
-        sent[key] += traffic(each)
-        so_far = runs.get(key, 0)
-        runs[key] = None if so_far is None or each.count is None else so_far + each.count
+        what = each.kind, words.axes_text(each.axes), format_bytes(each.bytes)
+        groups[*what, _need(facts, each), str(each.source)].append(each)
+    cost = Yardstick(facts.collectives).cost
+    rows: list[tuple[str, ...]] = []
+    for key in sorted(groups, key=lambda key: -cost(groups[key]))[: None if full else _COSTLIEST_SHOWN]:
+        (total,) = totals(groups[key])
+        costs = [words.traffic_text(total.traffic, open_ended=total.open_ended)]
+        costs += [words.time_text(total.seconds, open_ended=total.open_ended)] if facts.time else []
+        rows.append((*key[:3], words.runs_text(None if total.open_ended else total.runs), *costs, *key[3:]))
+    columns = ("kind", "axes", "size", "runs", "traffic", *(["time"] if facts.time else []), "for", "line")
+    return Table("Costliest", columns, rows, columns[2:-2], len(groups) - len(rows))
+
+
+def _time_by_axis(time: Time) -> Table:
     rows: list[tuple[str, ...]] = [
-        (*key[:3], words.runs_text(runs[key]), words.traffic_text(size, open_ended=runs[key] is None), *key[3:])
-        for key, size in sent.most_common(None if full else _COSTLIEST_SHOWN)
+        (axes, format_seconds(time.by_axis.get(axes, 0)), time.layout.get(axes, ""))
+        for axes in dict.fromkeys([*time.by_axis, *time.layout])
     ]
-    columns = ("kind", "axes", "size", "runs", "traffic", "for", "line")
-    return Table("Costliest", columns, rows, columns[2:5], len(sent) - len(rows))
+    return Table("Communication by axis", ("axes", "time", "assumed to lie on"), rows, ("time",))
+
+
+def _largest(facts: Facts, *, full: bool) -> Table:
+    rows: list[tuple[str, ...]] = [
+        (format_bytes(each.bytes * each.count), words.held_text(each), each.role, each.name, str(each.source))
+        for each in facts.memory.largest[: None if full else _HELD_SHOWN]
+    ]
+    title = f"Largest at the {'portable estimate of the ' * (facts.compiler == 'tpu')}peak"
+    if facts.memory.peak_equation is not None:
+        equation = facts.equations[facts.memory.peak_equation]
+        title += f", in {equation.primitive}{words.phase_text(equation)} at {equation.source}"
+    return Table(title, ("size", "shard", "role", "name", "line"), rows, ("size",))
 
 
 def _need(facts: Facts, collective: Collective) -> str:

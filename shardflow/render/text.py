@@ -16,7 +16,7 @@ def report(facts: Facts, *, equations: bool = False) -> list[Text]:
     lines = [Text(printable(summary.title), "bold"), *(Text(printable(line)) for line in summary.lines)]
     lines += [Text(printable(warning), "yellow") for warning in summary.warnings]
     for table in summary.tables:
-        lines += [Text(), *_table(table)]
+        lines += [Text(), *table_lines(table)]
     return lines
 
 
@@ -24,7 +24,7 @@ def plain(lines: list[Text]) -> str:
     return "\n".join(line.plain for line in lines)
 
 
-def _table(table: Table) -> list[Text]:
+def table_lines(table: Table) -> list[Text]:
     """Columns are never wrapped or cut, so that a `file:line` can always be clicked or searched for."""
     rows = [table.columns, *(tuple(map(printable, row)) for row in table.rows)]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
@@ -36,5 +36,5 @@ def _table(table: Table) -> list[Text]:
             cells.append(gap + cell if name in table.numeric else cell + gap)
         return f"  {'  '.join(cells)}".rstrip()
 
-    lines = [Text(table.title, "bold"), Text(line(rows[0]), "dim"), *(Text(line(row)) for row in rows[1:])]
+    lines = [Text(printable(table.title), "bold"), Text(line(rows[0]), "dim"), *(Text(line(row)) for row in rows[1:])]
     return [*lines, Text(f"  and {table.hidden:,} more", "dim")] if table.hidden else lines

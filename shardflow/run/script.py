@@ -17,7 +17,7 @@ from shardflow.capture.platforms import posing
 from shardflow.errors import ShardflowError, did_you_mean
 from shardflow.hardware import Hardware
 from shardflow.model.mesh import Mesh
-from shardflow.model.values import Source
+from shardflow.model.values import CompilerName, Source
 from shardflow.program import Program
 from shardflow.report import Report
 from shardflow.run.jits import watching_jits
@@ -45,9 +45,11 @@ class Outcome:
         return [f"{name:{width}}  {source}  ×{calls}" for (name, source), calls in self.met.items()]
 
 
-def run_script(command: Sequence[str], jit: str | None, mesh: Mesh | None, hardware: Hardware | None) -> Outcome:
+def run_script(
+    command: Sequence[str], jit: str | None, mesh: Mesh | None, hardware: Hardware | None, compiler: CompilerName | None
+) -> Outcome:
     """Run `script.py ARGS` or `-m module ARGS` in this process. Without `jit`, only note which jits it calls."""
-    runner = _Runner(jit, mesh)
+    runner = _Runner(jit, {"mesh": mesh, "hardware": hardware, "compiler": compiler})
     with posing(hardware), standing_in(), watching_jits(runner.on_call, runner.is_wanted):
         try:
             _execute(command)
@@ -77,8 +79,8 @@ def _execute(command: Sequence[str]) -> None:
 
 
 class _Runner:
-    def __init__(self, jit: str | None, mesh: Mesh | None) -> None:
-        self.jit, self.mesh, self.sources, self.outcome = jit, mesh, Sources(), Outcome()
+    def __init__(self, jit: str | None, options: dict[str, Any]) -> None:
+        self.jit, self.options, self.sources, self.outcome = jit, options, Sources(), Outcome()
         self.failed = self._analysing = self._done = False
         self._since_news = 0
 
@@ -94,7 +96,7 @@ class _Runner:
             self._since_news = self._since_news + 1 if key in self.outcome.met else 0
             self.outcome.met[key] += 1
             if key[0] == self.jit:
-                self._analyse(Program(jitted, *args, kwargs=kwargs, mesh=self.mesh))
+                self._analyse(Program(jitted, *args, kwargs=kwargs, **self.options))
             elif self._since_news >= _PATIENCE[self.jit is None]:
                 self.outcome.ending, self._done = (
                     f"It was stopped after {self._since_news:,} calls with no new jit.",

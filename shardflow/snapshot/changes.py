@@ -22,6 +22,8 @@ class Change:
     bytes: int = 0
     """What is at stake, for putting the largest first."""
     details: tuple[str, ...] = ()
+    seconds: float | None = None
+    """The same in time, which comes first where it is known."""
 
 
 @dataclass(frozen=True, repr=False)

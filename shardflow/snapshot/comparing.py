@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from shardflow.causes.phrases import quoted
 from shardflow.config import Config
 from shardflow.model.mesh import Axes, Mesh, Request, format_mesh, format_spec, local_shape
-from shardflow.model.sizes import bytes_of, format_bytes
+from shardflow.model.sizes import bytes_of, format_bytes, format_seconds
 from shardflow.model.words import counted
 from shardflow.snapshot.changes import Change, Diff, Kind
 from shardflow.snapshot.model import Layout, Snapshot
@@ -59,7 +59,7 @@ def compare(old: Snapshot, new: Snapshot, config: Config) -> Diff:
     costs = [*_traffic_changes(old, new, config), *_memory_changes(old, new, config)]
     setup = list(_setup_changes(old, new))
     causes.sort(key=lambda change: (not change.fails, change.kind != "sharding", -change.bytes, change.text))
-    costs.sort(key=lambda change: (not change.fails, -change.bytes, change.text))
+    costs.sort(key=lambda change: (not change.fails, -(change.seconds or 0), -change.bytes, change.text))
     if len(culprits := [each for each in (*setup, *causes) if each.fails]) == 1 and culprits[0] in causes:
         # The costs can only be its doing.
         explained, costs = [each for each in costs if each.fails], [each for each in costs if not each.fails]
@@ -142,11 +142,13 @@ def _traffic_changes(old: Snapshot, new: Snapshot, config: Config) -> Iterator[C
     """Judged by kind and axes, so that code may move between functions and files."""
     owners: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(lambda: [0, 0]))
     present: list[set[str]] = [set(), set()]
+    times: dict[str, list[float]] = defaultdict(lambda: [0, 0])
     open_ended: list[set[str]] = [set(), set()]
     for side, snapshot in enumerate((old, new)):
         for key, cost in snapshot.collectives.items():
             group, _, owner = key.partition(" for ")
             owners[group][owner][side] += cost.bytes
+            times[group][side] += cost.seconds or 0
             present[side].add(group)
             open_ended[side] |= {group} if cost.runs is None else set()
     for group in sorted((open_ended[0] ^ open_ended[1]) & present[0] & present[1]):
@@ -161,7 +163,11 @@ def _traffic_changes(old: Snapshot, new: Snapshot, config: Config) -> Iterator[C
         if before != after:
             state = "" if all(group in each for each in present) else " is new" if group in present[1] else " is gone"
             fails = not config.tolerance.allows(before, after)
-            yield Change("traffic", f"{group}{state}: {_from_to(before, after)}", fails, abs(after - before), details)
+            text, seconds = f"{group}{state}: {_from_to(before, after)}", None
+            if old.is_timed and new.is_timed:
+                text += f", {' → '.join(map(format_seconds, times[group]))}"
+                seconds = abs(times[group][1] - times[group][0])
+            yield Change("traffic", text, fails, abs(after - before), details, seconds)
         elif moved:
             yield Change("rename", f"{group} is the same, under other names", config.fail_on_rename, 0, details)
 
@@ -187,6 +193,8 @@ def _setup_changes(old: Snapshot, new: Snapshot) -> Iterator[Change]:
         )
     if old.hardware != new.hardware:
         yield Change("setup", f"the hardware went from {old.hardware or 'the CPU'} to {new.hardware or 'the CPU'}")
+    if old.compiler and new.compiler and old.compiler != new.compiler:
+        yield Change("setup", f"the compiler went from {old.compiler} to {new.compiler}")
 
 
 def _totals(old: Snapshot, new: Snapshot) -> list[tuple[str, int, int]]:
@@ -215,5 +223,8 @@ def _from_to(before: int, after: int) -> str:
 def _summary(old: Snapshot, new: Snapshot, changes: list[Change]) -> str:
     failing = sum(change.fails for change in changes)
     totals = [f"{what} {_from_to(before, after)}" for what, before, after in _totals(old, new)]
+    if old.is_timed and new.is_timed:
+        times = [format_seconds(sum(cost.seconds or 0 for cost in side.collectives.values())) for side in (old, new)]
+        totals += [f"time communicating {' → '.join(times)}"] if totals and times[0] != times[1] else []
     verdict = counted(failing, "change") if failing else "no change that fails" if changes else "no change"
     return f"{new.name}: {verdict}" + (f". On each device, {' and '.join(totals)}." if totals else ".")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from shardflow.model.mesh import Request
+from shardflow.model.values import CompilerName
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Cost:
     bytes: int
     """What one device sends in one call."""
     runs: int | None
+    seconds: float | None = None
+    """In one call. It ranks changes, and is never a change itself."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Snapshot:
     hardware: str | None
     mesh: dict[str, int]
     memory: dict[str, int | None]
+    compiler: CompilerName | None = None
     inputs: dict[str, Layout] = field(default_factory=dict)
     outputs: dict[str, Layout] = field(default_factory=dict)
     activations: dict[str, Layout] = field(default_factory=dict)
@@ -45,3 +49,7 @@ class Snapshot:
     @property
     def traffic(self) -> int:
         return sum(cost.bytes for cost in self.collectives.values())
+
+    @property
+    def is_timed(self) -> bool:
+        return self.hardware is not None and all(cost.seconds is not None for cost in self.collectives.values())

@@ -12,13 +12,13 @@ from shardflow.files import StrPath
 from shardflow.model import codec
 from shardflow.model.mesh import MAX_DEVICES
 from shardflow.model.versions import opened
-from shardflow.snapshot.model import Layout, Snapshot
+from shardflow.snapshot.model import Cost, Layout, Snapshot
 
 FORMAT = 1
 MARK = "shardflow snapshot"
 AGAIN = "Write it again with `shardflow snapshot --update`."
 _SECTIONS = ("inputs", "outputs", "activations", "collectives")
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Layout)}
+_DEFAULTS = {field.name: field.default for kind in (Layout, Cost) for field in dataclasses.fields(kind)}
 
 
 def to_text(snapshot: Snapshot) -> str:

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from shardflow.causes.dataflow import Dataflow
 from shardflow.causes.roles import Roles
 from shardflow.model.facts import Facts
-from shardflow.model.traffic import traffic
+from shardflow.model.traffic import duration, is_timed, traffic
 from shardflow.model.values import Annotation, Collective, Frame, Port, Value
 from shardflow.model.words import axes_text, starred
 from shardflow.snapshot.model import Cost, Layout, Snapshot
@@ -29,6 +29,7 @@ def snapshot_of(facts: Facts) -> Snapshot:
         hardware=facts.hardware,
         mesh={name: size for name, size in facts.mesh.items() if size > 1},
         memory={"arguments": facts.memory.arguments, "outputs": facts.memory.outputs},
+        compiler=facts.compiler,
         inputs=inputs,
         outputs=outputs,
         activations=numbered(activations(facts, constraints(facts))),
@@ -146,6 +147,7 @@ def _collectives(facts: Facts, keys: dict[str, str]) -> dict[str, Cost]:
         key: Cost(
             sum(map(traffic, group)),
             None if any(each.count is None for each in group) else sum(each.count or 0 for each in group),
+            float(f"{sum(map(duration, group)):.3g}") if is_timed(group) else None,
         )
         for key, group in sorted(groups.items())
     }

@@ -1,7 +1,8 @@
-"""The program communicates more than a budget in the configuration allows.
+"""The program takes more traffic, time or memory than a budget in the configuration allows.
 
-A budget limits the bytes that one device sends in one call: in all, for a kind of collective, or for a mesh axis. A
-loop of unknown length counts as one trip.
+A budget limits the `bytes` that one device sends in one call, or the `seconds` that this takes: in all, for a kind of
+collective, or for a mesh axis. It may also limit the estimated time of the whole `step`, and the peak `memory` of one
+device. A loop of unknown length counts as one trip. Times need `hardware`.
 
 ## Example
 
@@ -25,50 +26,106 @@ args = array((1024, 1024)), array((1024, 1024), None, "model")
 ```
 """
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 
+from shardflow.config import Budget
 from shardflow.errors import ShardflowError, did_you_mean
-from shardflow.lint.draft import Draft, Subject
+from shardflow.lint.draft import Draft, Subject, about_memory
+from shardflow.model.facts import Facts
 from shardflow.model.mesh import part_of
-from shardflow.model.sizes import format_bytes
-from shardflow.model.traffic import traffic
-from shardflow.model.values import Related, Source
+from shardflow.model.sizes import format_bytes, format_seconds
+from shardflow.model.traffic import duration, is_timed, traffic
+from shardflow.model.values import Collective, Related, Source, Time
 
 CODE, SEVERITY, WORKS_ON_TEXT = "SF701", "error", True
+_HELP = "see why with `shardflow explain`, or raise the budget"
 
 
 def check(subject: Subject) -> Iterator[Draft]:
-    facts = subject.facts
     for budget in subject.config.budgets:
-        if (
-            budget.axis is not None
-            and budget.axis not in facts.mesh
-            and (hint := did_you_mean(budget.axis, facts.mesh))
-        ):
-            raise ShardflowError(f"A budget is for the axis `{budget.axis}`, which is not in the mesh.{hint}")
-        counted = [
-            each
-            for each in facts.collectives
-            if budget.kind in (None, each.kind)
-            and (budget.axis is None or budget.axis in (part_of(axis, facts.mesh).name for axis in each.axes))
-        ]
-        by_line: Counter[Source] = Counter()
-        for each in counted:
-            by_line[each.source] += traffic(each)
-        if (total := by_line.total()) > budget.bytes:
-            (source, most), *others = by_line.most_common(5)
-            equation = next(each.equation for each in counted if each.source == source)
-            what = (f"{budget.kind} traffic" if budget.kind else "traffic") + (
-                f" over `{budget.axis}`" * bool(budget.axis)
+        for limit, draft in _overruns(subject, budget):
+            draft.cause = budget, limit
+            yield draft
+
+
+def _overruns(subject: Subject, budget: Budget) -> Iterator[tuple[str, Draft]]:
+    facts = subject.reported
+    counted = _counted(facts, budget)
+    kind, over = f"{budget.kind} " if budget.kind else "", f" over `{budget.axis}`" if budget.axis else ""
+    if budget.bytes is not None and (sent := sum(map(traffic, counted))) > budget.bytes:
+        message = _message(f"{kind}traffic{over}", sent, budget.bytes, format_bytes)
+        yield "bytes", _by_line(facts, counted, message, traffic, lambda size: f"sends {format_bytes(size)}")
+    if budget.seconds is not None:
+        time = _time_of(facts)
+        if (seconds := sum(map(duration, counted))) > budget.seconds:
+            message = _message(f"{kind or 'communication '}time{over}", seconds, budget.seconds, format_seconds)
+            yield "seconds", _by_line(facts, counted, message, duration, lambda each: f"takes {format_seconds(each)}")
+        elif not is_timed(counted):
+            yield "seconds", _unchecked(facts, "seconds", time)
+    if budget.step is not None:
+        time = _time_of(facts)
+        if (step := time.step or time.communication) > budget.step:
+            message = _message("the estimated step", step, budget.step, format_seconds)
+            notes = [f"{format_seconds(time.communication)} of it is communication"]
+            yield (
+                "step",
+                Draft(facts.source, message, "compare meshes with `shardflow sweep`, or raise the budget", notes=notes),
             )
-            yield Draft(
-                source,
-                f"{what} is {format_bytes(total)}, and its budget is {format_bytes(budget.bytes)}",
-                "see why with `shardflow explain`, or raise the budget",
-                f"sends {format_bytes(most)}",
-                None if equation is None else facts.equations[equation],
-                bytes=total,
-                cause=budget,
-                related=[Related(line.file, line.line, f"sends {format_bytes(size)}") for line, size in others],
-            )
+        elif time.unknown or time.step is None:
+            yield "step", _unchecked(facts, "step", time)
+    if budget.memory is not None and (peak := facts.memory.peak or facts.memory.arguments or 0) > budget.memory:
+        what = "the peak memory" if facts.compiler == "tpu" else "the estimated peak memory"
+        yield "memory", about_memory(subject, _message(what, peak, budget.memory, format_bytes), peak)
+
+
+def _counted(facts: Facts, budget: Budget) -> list[Collective]:
+    if budget.axis is not None and budget.axis not in facts.mesh and (hint := did_you_mean(budget.axis, facts.mesh)):
+        raise ShardflowError(f"A budget is for the axis `{budget.axis}`, which is not in the mesh.{hint}")
+    return [
+        each
+        for each in facts.collectives
+        if budget.kind in (None, each.kind)
+        and (budget.axis is None or budget.axis in (part_of(axis, facts.mesh).name for axis in each.axes))
+    ]
+
+
+def _time_of(facts: Facts) -> Time:
+    if facts.time is None:
+        raise ShardflowError("A budget limits a time, and no hardware is named. Set `hardware`, or give `--hardware`.")
+    return facts.time
+
+
+def _message(what: str, amount: float, limit: float, written: Callable[[float], str]) -> str:
+    return f"{what} is {written(amount)}, and its budget is {written(limit)}"
+
+
+def _unchecked(facts: Facts, key: str, time: Time) -> Draft:
+    message = f"what is counted is within the `{key}` budget, but not all is counted"
+    notes = [
+        f"it leaves out {each}" for each in time.unknown[:3] or ["the products, which compiler text does not give"]
+    ]
+    return Draft(facts.source, message, "allow for it in the budget", severity="info", notes=notes)
+
+
+def _by_line(
+    facts: Facts,
+    counted: Sequence[Collective],
+    message: str,
+    cost: Callable[[Collective], float],
+    label: Callable[[float], str],
+) -> Draft:
+    by_line: dict[Source, float] = defaultdict(float)
+    for each in counted:
+        by_line[each.source] += cost(each)
+    source, *others = sorted(by_line, key=lambda line: -by_line[line])[:5]
+    equation = next(each.equation for each in counted if each.source == source)
+    return Draft(
+        source,
+        message,
+        _HELP,
+        label(by_line[source]),
+        None if equation is None else facts.equations[equation],
+        bytes=sum(map(traffic, counted)),
+        related=[Related(line.file, line.line, label(by_line[line])) for line in others],
+    )

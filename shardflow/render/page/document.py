@@ -15,7 +15,7 @@ from shardflow.model import words
 from shardflow.model.facts import Facts
 from shardflow.model.mesh import Axes
 from shardflow.model.sizes import format_bytes, short_dtype
-from shardflow.model.traffic import traffic
+from shardflow.model.traffic import Yardstick, duration, traffic
 from shardflow.model.values import Source, Value
 from shardflow.render import colours
 from shardflow.render.diagram import Diagram
@@ -39,6 +39,8 @@ def page_of(facts: Facts, diagram: Diagram, svg: str) -> str:
         summary="".join(f"<p>{_text(line)}</p>" for line in summary.lines)
         + "".join(f'<p class="warning">{_text(line)}</p>' for line in summary.warnings),
         findings="".join(page.findings()) or "<li>None.</li>",
+        costs=("<th><button>traffic</button></th>" if page.yardstick.is_timed else "")
+        + f'<th aria-sort="descending"><button>{"time" if page.yardstick.is_timed else "traffic"}</button></th>',
         collectives="".join(page.collectives()) or '<tr><td colspan="8">Nothing is communicated.</td></tr>',
         source="".join(page.source()),
         graph="<svg" + svg.partition("<svg")[2],
@@ -55,6 +57,7 @@ def _text(text: object) -> str:
 class _Page:
     def __init__(self, index: Index) -> None:
         self.index, self.facts, self.lines = index, index.facts, index.lines()
+        self.yardstick = Yardstick(self.facts.collectives)
         self.ids = {source: f"l{number}" for number, source in enumerate(self.lines)}
 
     def _choice(self, selection: Selection) -> str:
@@ -83,16 +86,18 @@ class _Page:
             )
 
     def collectives(self) -> Iterator[str]:
-        for group in sorted(self.index.groups(), key=lambda group: -sum(map(traffic, group))):
+        for group in sorted(self.index.groups(), key=lambda group: -self.yardstick.cost(group)):
             first, sent = group[0], sum(map(traffic, group))
             open_ended, runs = any(each.count is None for each in group), sum(each.count or 0 for each in group)
+            seconds = sum(map(duration, group))
+            time = f'<td data-number="{seconds}">{words.time_text(seconds, open_ended=open_ended)}</td>'
             yield (
                 f"<tr {self._choice(self.index.of_collectives(group))}><td><button>{_text(first.kind)}</button></td>"
                 f"<td>{self._chips(first.axes)}</td>"
                 f'<td data-number="{first.bytes}">{format_bytes(first.bytes)}</td>'
                 f'<td data-number="{runs}">{words.runs_text(None if open_ended else runs)}</td>'
                 f'<td data-number="{sent}">{words.traffic_text(sent, open_ended=open_ended)}</td>'
-                f"<td>{self.index.phase_of(first)}</td><td>{_text(first.source)}</td>"
+                f"{time * self.yardstick.is_timed}<td>{self.index.phase_of(first)}</td><td>{_text(first.source)}</td>"
                 f"<td>{_text(first.cause.text if first.cause else '')}</td></tr>"
             )
 

@@ -41,7 +41,7 @@ class Index:
         self.facts = facts
         self._inquiry = Inquiry(facts)
         moves = self._inquiry.moves if facts.basis == "trace" else ()
-        self._moves = {each: move for move in moves for each in move.collectives}
+        self._moves = {each: move for move in moves for each in self._inquiry.reported_for(move)}
         self._nodes: dict[Collective | Finding | int, list[str]] = defaultdict(list)
         for box, name in node_names(diagram).items():
             for member in box.members or [box]:

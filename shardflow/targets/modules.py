@@ -18,8 +18,31 @@ from shardflow.errors import ShardflowError, did_you_mean
 from shardflow.sources import blaming_user_code
 
 
+def split_target(target: str) -> tuple[str, str | None]:
+    """The file or module, and the name in it. A colon may also be a part of a path, as after a drive letter."""
+    target = target.strip()
+    place, colon, name = target.rpartition(":")
+    if not colon or "/" in name or "\\" in name or _is_file(target):
+        return target, None
+    return place.rstrip(": "), name.strip() or None
+
+
+def _is_file(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return Path(path).is_file()
+    return False
+
+
 @contextlib.contextmanager
-def imported(place: str) -> Iterator[ModuleType]:
+def loaded(target: str) -> Iterator[Any]:
+    """What `file.py:name` or `package.module:name` names."""
+    place, name = split_target(target)
+    with _imported(place) as module:
+        yield _attribute_of(module, place, name)
+
+
+@contextlib.contextmanager
+def _imported(place: str) -> Iterator[ModuleType]:
     """Import `file.py` or `package.module`. Within the block it can import its neighbours, and sees no arguments."""
     search, arguments = list(sys.path), sys.argv
     sys.path.insert(0, os.getcwd())
@@ -33,7 +56,7 @@ def imported(place: str) -> Iterator[ModuleType]:
         sys.path[:], sys.argv = search, arguments
 
 
-def attribute_of(module: ModuleType, place: str, name: str | None) -> Any:
+def _attribute_of(module: ModuleType, place: str, name: str | None) -> Any:
     if name is None:
         raise ShardflowError(f"Name the function in {place} that builds the program: `{place}:NAME`.{_listing(module)}")
     found: Any = module

@@ -1,0 +1,57 @@
+"""The program needs more memory than one device of the hardware has.
+
+It is an error where that is certain: the arguments and the outputs are too large by themselves, or the peak is the TPU
+compiler's. It is a warning where the peak is an estimate, since a compiler that is short of memory may recompute values
+to get by. An estimate that comes within a tenth of the limit gets a note. The rule needs `hardware`.
+
+## Example
+
+```python
+def fn(q, k, v):
+    scores = jax.nn.softmax(q @ k.T)  # expect: SF702
+    return scores @ v
+
+
+args = array((262144, 128), "data"), array((262144, 128)), array((262144, 128))
+options = {"hardware": "tpu-v5e"}
+```
+
+## Instead
+
+```python
+def fn(q, k, v):
+    blocks = q.reshape(-1, 64, 128).swapaxes(0, 1)
+    mixed = jax.lax.map(lambda block: jax.nn.softmax(block @ k.T) @ v, blocks)
+    return mixed.swapaxes(0, 1).reshape(q.shape)
+```
+"""
+
+from collections.abc import Iterator
+
+from shardflow.lint.draft import Draft, Subject, about_memory
+from shardflow.model.sizes import format_bytes
+
+CODE, SEVERITY, WORKS_ON_TEXT = "SF702", "warning", True
+_CLOSE = 0.9
+
+
+def check(subject: Subject) -> Iterator[Draft]:
+    facts, memory = subject.facts, subject.memory
+    if memory.capacity is None:
+        return
+    room = f"and {facts.hardware} has {format_bytes(memory.capacity)}"
+    arguments, outputs, peak = memory.arguments or 0, memory.outputs or 0, memory.peak or 0
+    least = max(arguments, outputs) if memory.donated is None else arguments + outputs - memory.donated
+    if least > memory.capacity:
+        message = f"the arguments and outputs alone take {format_bytes(least)} on each device, {room}"
+        draft = about_memory(subject, message, least, ("argument", "output"))
+        draft.severity = "error"
+    elif peak > memory.capacity and facts.compiler == "tpu":
+        draft = about_memory(subject, f"the peak is {format_bytes(peak)} on each device, {room}", peak)
+        draft.severity = "error"
+    elif peak > memory.capacity * _CLOSE and facts.compiler != "tpu":
+        draft = about_memory(subject, f"the estimated peak is {format_bytes(peak)} on each device, {room}", peak)
+        draft.severity = "warning" if peak > memory.capacity else "info"
+    else:
+        return
+    yield draft

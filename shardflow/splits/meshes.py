@@ -1,0 +1,42 @@
+"""The meshes of a sweep."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+from shardflow.errors import ShardflowError
+from shardflow.model.mesh import checked_mesh, format_mesh, parse_mesh
+
+_MOST_MESHES = 2000
+
+
+def meshes_of(axes: str | Iterable[str], devices: int) -> list[dict[str, int]]:
+    """An axis that is written `name=size` has that size in each."""
+    entries = axes.split(",") if isinstance(axes, str) else list(axes) if isinstance(axes, Iterable) else []
+    if not all(isinstance(each, str) for each in entries) or not (entries := [e.strip() for e in entries if e.strip()]):
+        raise ShardflowError(f"Cannot read {axes!r} as mesh axes. Name them, such as data,model.")
+    if isinstance(devices, bool) or not isinstance(devices, int) or devices < 1:
+        raise ShardflowError(f"`devices` is {devices!r}. Give a whole number of at least 1.")
+    checked_mesh({"devices": devices})
+    least = parse_mesh(",".join(each if "=" in each else f"{each}=1" for each in entries))
+    free, (rest, over) = [each for each in entries if "=" not in each], divmod(devices, math.prod(least.values()))
+    if over or (rest > 1 and not free):
+        raise ShardflowError(f"{devices:,} devices cannot be split with {format_mesh(least)}. Change one of the sizes.")
+    found = []
+    for sizes in _splits(rest, len(free)):
+        found.append(least | dict(zip(free, sizes, strict=True)))
+        if len(found) > _MOST_MESHES:
+            raise ShardflowError(
+                f"There are more than {_MOST_MESHES:,} such meshes. Fix the size of some axes, as in {free[-1]}=1."
+            )
+    return found
+
+
+def _splits(number: int, count: int) -> Iterator[tuple[int, ...]]:
+    if count <= 1:
+        yield (number,) * count
+        return
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    for first in sorted({*small, *(number // each for each in small)}, reverse=True):
+        yield from ((first, *rest) for rest in _splits(number // first, count - 1))

@@ -1,0 +1,1 @@
+"""From a TARGET that is written in Python to its programs."""

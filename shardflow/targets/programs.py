@@ -1,0 +1,71 @@
+"""Calling a target, and reading what it gives."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from shardflow import progress
+from shardflow.errors import ShardflowError
+from shardflow.model.mesh import Mesh
+from shardflow.program import Program
+from shardflow.sources import blaming_user_code
+
+_FORMS = "`(fn, args)`, `(fn, args, mesh)` or a `shardflow.Program`"
+
+
+def programs_of(found: Any, target: str, mesh: Mesh | None) -> Generator[Program, None, None]:
+    """Whatever contexts the target has open stay open until the next program is asked for."""
+    with blaming_user_code(f"`{target}` failed."), contextlib.ExitStack() as stack:
+        result = found(**_arguments(found, target, mesh)) if callable(found) else found
+        if isinstance(result, contextlib.AbstractContextManager):
+            result = stack.enter_context(result)
+        if inspect.isgenerator(result):
+            stack.callback(result.close)
+        several = isinstance(result, Iterator) or (isinstance(result, list) and not any(map(callable, result[:1])))
+        program = None
+        for each in result if several else [result]:
+            yield (program := _as_program(each, target))
+            progress.stage(f"Loading {target}")
+    if program is None:
+        raise ShardflowError(f"`{target}` yielded nothing. It should yield {_FORMS}.")
+
+
+def _arguments(function: Any, target: str, mesh: Mesh | None) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    required = [
+        name
+        for name, each in parameters.items()
+        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    ]
+    if others := [name for name in required if name != "mesh"]:
+        raise ShardflowError(
+            f"`{target}` needs the argument `{others[0]}`. A target takes nothing, or only `mesh`, and returns "
+            f"{_FORMS}. Write one that returns this function with its arguments."
+        )
+    if mesh is None and required:
+        raise ShardflowError(f"`{target}` takes a mesh, and none is given. Add one, such as `--mesh data=4,model=2`.")
+    if mesh is None or "mesh" not in parameters:
+        return {}
+    from shardflow.capture.meshes import as_jax_mesh
+
+    return {"mesh": as_jax_mesh(mesh)}
+
+
+def _as_program(result: Any, target: str) -> Program:
+    if isinstance(result, Program):
+        return result
+    if not isinstance(result, tuple | list) or len(result) not in (2, 3) or not callable(result[0]):
+        raise ShardflowError(f"`{target}` gave {_kind(result)}. It should return or yield {_FORMS}.")
+    fn, args, *mesh = result
+    if not isinstance(args, tuple | list):
+        raise ShardflowError(f"`{target}` gave {_kind(args)} as the arguments. Put them in a tuple, such as `(x,)`.")
+    return Program(fn, *args, mesh=mesh[0] if mesh else None)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"({', '.join(type(each).__name__ for each in value[:5])})"
+    return "None" if value is None else f"a {type(value).__name__}"
