@@ -36,7 +36,7 @@ def transformer_scanned():
     return _transformer(12, True, data=2, model=4)
 
 
-def _sgd(loss):
+def sgd(loss):
     return lambda params, *batch: jax.tree.map(lambda p, g: p - 0.1 * g, params, jax.grad(loss)(params, *batch))
 
 
@@ -81,7 +81,7 @@ def convolutions():
         return jnp.mean(x.astype(jnp.float32) ** 2)
 
     filters, x = [shaped(3, 3, 256, 256)] * 3, shaped(1024, 64, 64, 256)
-    return Program(_sgd(loss), filters, x, mesh={"data": 8}, in_shardings=(P(), P("data")), donate_argnums=0)
+    return Program(sgd(loss), filters, x, mesh={"data": 8}, in_shardings=(P(), P("data")), donate_argnums=0)
 
 
 def recurrent():
@@ -95,7 +95,7 @@ def recurrent():
         return jnp.mean(jax.lax.scan(cell, xs[0], xs)[0].astype(jnp.float32) ** 2)
 
     weights, xs = [shaped(2048, 2048)] * 4, shaped(128, 8192, 2048)
-    return Program(_sgd(loss), weights, xs, mesh={"data": 8}, in_shardings=(P(), P(None, "data")), donate_argnums=0)
+    return Program(sgd(loss), weights, xs, mesh={"data": 8}, in_shardings=(P(), P(None, "data")), donate_argnums=0)
 
 
 def decode():

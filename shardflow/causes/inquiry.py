@@ -53,8 +53,12 @@ class Inquiry:
             if held.role in ("argument", "output"):
                 return held
             name = "" if held.value is None else self.name(self.flow.values[held.value])
-            maker = "" if held.equation is None else self.facts.equations[held.equation].primitive
-            name = name[1:-1] if name.startswith("`") else ""
+            if held.role == "communicated":
+                name = next(
+                    (self.name_in(each) for each in self.moves if each.value and each.value.id == held.value), name
+                )
+            maker = "" if held.equation is None else f"{self.facts.equations[held.equation].primitive}(…)"
+            name = name[1:-1] if name.startswith("`") and name.endswith("`") else ""
             return dataclasses.replace(held, name=(starred(name) if held.count > 1 else name) or maker)
 
         return dataclasses.replace(self.facts.memory, largest=tuple(map(named, self.facts.memory.largest)))

@@ -20,7 +20,7 @@ _LESS_MEMORY = {
     "argument": "shard the arguments over more axes, or use more devices",
     "constant": "pass it as an argument, and shard it",
     "output": "donate the argument that it replaces, or shard it over more axes",
-    "stacked": "put `jax.checkpoint` on the body of the scan, so that it saves less for the backward pass",
+    "stacked": "shard what the scan stacks over more axes, or have it save less with `jax.checkpoint` and its policy",
     "communicated": "see why it is communicated with `shardflow explain`",
 }
 
@@ -102,7 +102,8 @@ def about_memory(subject: Subject, message: str, size: int, roles: Container[Rol
         return Draft(facts.source, message, _LESS_MEMORY["argument"], bytes=size)
 
     def label(held: Held) -> str:
-        return f"`{held.name}` takes {format_bytes(held.bytes * held.count)} ({held.role}, {held_text(held)})"
+        name = f"`{held.name}`" if held.name else "an array"
+        return f"{name} takes {format_bytes(held.bytes * held.count)} ({held.role}, {held_text(held, facts)})"
 
     first, *others = largest
     return Draft(

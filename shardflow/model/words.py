@@ -80,9 +80,12 @@ def time_text(seconds: float | None, *, open_ended: bool = False) -> str:
     return "unknown" if seconds is None else ("≥ " if open_ended else "") + format_seconds(seconds)
 
 
-def held_text(held: Held) -> str:
-    copies = f" ×{held.count:,}" if held.count > 1 else ""
-    return f"{short_dtype(held.dtype)}[{','.join(map(str, held.local_shape))}]{copies}"
+def held_text(held: Held, facts: Facts) -> str:
+    """The type of one shard. A scan's stack has one dimension more than its value."""
+    names = () if held.value is None else facts.values[held.value].names
+    names = (*[None] * (len(held.local_shape) - len(names)), *names)
+    dims = (f"{name}={size}" if name else str(size) for name, size in zip(names, held.local_shape, strict=False))
+    return f"{short_dtype(held.dtype)}[{','.join(dims)}]" + (f" ×{held.count:,}" if held.count > 1 else "")
 
 
 def collective_text(collective: Collective) -> str:

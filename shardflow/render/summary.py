@@ -160,7 +160,7 @@ def _time_by_axis(time: Time) -> Table:
 
 def _largest(facts: Facts, *, full: bool) -> Table:
     rows: list[tuple[str, ...]] = [
-        (format_bytes(each.bytes * each.count), words.held_text(each), each.role, each.name, str(each.source))
+        (format_bytes(each.bytes * each.count), words.held_text(each, facts), each.role, each.name, str(each.source))
         for each in facts.memory.largest[: None if full else _HELD_SHOWN]
     ]
     title = f"Largest at the {'portable estimate of the ' * (facts.compiler == 'tpu')}peak"
