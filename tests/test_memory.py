@@ -117,4 +117,4 @@ def test_will_not_fit_is_as_sure_as_its_evidence(size, severity):
     report = shardflow.analyze(
         lambda x, y: (x @ y.T).max(), array((4096, 512), "data"), array((4096, 512)), hardware=chip
     )
-    assert [each.severity for each in report.findings if each.rule == "SF702"] == ([severity] if severity else [])
+    assert [each.severity for each in report.findings if each.rule == "SF703"] == ([severity] if severity else [])

@@ -1,7 +1,8 @@
 """A loop all-reduces a value that it only adds up.
 
 Summing is linear, so each device could add up its own partial results, and the devices could combine them once, after
-the loop. This is the usual fault of gradient accumulation.
+the loop. This is the usual fault of gradient accumulation. The TPU compiler often mends it, which
+`--compiler tpu` shows.
 
 ## Example
 
@@ -40,7 +41,7 @@ from shardflow.model.values import Equation, Related
 CODE, SEVERITY = "SF302", "warning"
 
 _LINEAR = CONSTRAINTS | {"add", "add_any", "convert_element_type", "copy", "name", "name_dims", "neg", "pvary"}
-_LINEAR |= {"reshape", "squeeze", "sub", "transpose"}
+_LINEAR |= {"broadcast_in_dim", "pad", "reshape", "squeeze", "sub", "transpose"}
 
 
 def check(subject: Subject) -> Iterator[Draft]:
@@ -67,6 +68,8 @@ def check(subject: Subject) -> Iterator[Draft]:
             own = subject.facts.stacks[move.equation.stack][: -len(subject.facts.stacks[loop.stack]) or None]
             draft.source, draft.cause = own[-1].source if own and loop.phase == "forward" else draft.source, loop.source
             draft.related.append(Related(loop.source.file, loop.source.line, "the loop"))
+            if subject.facts.platform == "tpu" and subject.reported.compiler != "tpu":
+                draft.notes.append("the TPU compiler may move it out of the loop: `--compiler tpu` shows whether")
             yield draft
 
 

@@ -8,7 +8,7 @@ to get by. An estimate that comes within a tenth of the limit gets a note. The r
 
 ```python
 def fn(q, k, v):
-    scores = jax.nn.softmax(q @ k.T)  # expect: SF702
+    scores = jax.nn.softmax(q @ k.T)  # expect: SF703
     return scores @ v
 
 
@@ -31,7 +31,7 @@ from collections.abc import Iterator
 from shardflow.lint.draft import Draft, Subject, about_memory
 from shardflow.model.sizes import format_bytes
 
-CODE, SEVERITY, WORKS_ON_TEXT = "SF702", "warning", True
+CODE, SEVERITY, WORKS_ON_TEXT = "SF703", "warning", True
 _CLOSE = 0.9
 
 
