@@ -10,7 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shardflow.analysis import analyze, eval_names
+    from shardflow.arrays.allocations import live_arrays, memory_stats
+    from shardflow.arrays.describe import describe
+    from shardflow.arrays.grid import grid_map
+    from shardflow.arrays.guards import Shaped, is_array, is_array_type
     from shardflow.arrays.named_array import NamedArray, named
+    from shardflow.arrays.visualize import visualize
     from shardflow.capture.marker import name_dims
     from shardflow.config import Config
     from shardflow.dims.lookup import register_rule
@@ -27,15 +32,23 @@ __all__ = [
     "NamedArray",
     "Program",
     "Report",
+    "Shaped",
     "ShardflowError",
     "analyze",
+    "describe",
     "diff",
     "eval_names",
+    "grid_map",
+    "is_array",
+    "is_array_type",
+    "live_arrays",
     "load",
+    "memory_stats",
     "name_dims",
     "named",
     "register_rule",
     "sweep",
+    "visualize",
 ]
 
 _HOMES = {
@@ -44,15 +57,23 @@ _HOMES = {
     "NamedArray": "arrays.named_array",
     "Program": "program",
     "Report": "report",
+    "Shaped": "arrays.guards",
     "ShardflowError": "errors",
     "analyze": "analysis",
+    "describe": "arrays.describe",
     "diff": "golden",
     "eval_names": "analysis",
+    "grid_map": "arrays.grid",
+    "is_array": "arrays.guards",
+    "is_array_type": "arrays.guards",
+    "live_arrays": "arrays.allocations",
     "load": "report",
+    "memory_stats": "arrays.allocations",
     "name_dims": "capture.marker",
     "named": "arrays.named_array",
     "register_rule": "dims.lookup",
     "sweep": "splits.trying",
+    "visualize": "arrays.visualize",
 }
 
 

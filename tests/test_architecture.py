@@ -26,7 +26,7 @@ LAYERS = [
     "errors pytest_plugin",
 ]
 WITH_JAX = {"analysis", "arrays", "capture", "cli.environment", "compiler.worker", "run.stand_ins"}
-WITH_PRIVATE_APIS = {"capture.internals", "capture.lowering", "compiler.worker", "run.stand_ins"}
+WITH_PRIVATE_APIS = {"arrays.internals", "capture.internals", "capture.lowering", "compiler.worker", "run.stand_ins"}
 
 LEVELS = {name: level for level, row in enumerate(LAYERS) for name in row.split()}
 MODULES = {
