@@ -20,6 +20,8 @@ _JOIN = """
 import os, runpy, sys, traceback
 import jax
 
+sys.stdout = open(os.dup(1), "w", encoding="utf-8")
+os.dup2(2, 1)  # Gloo prints greetings, even in the middle of a line of the script's
 address, process, script = sys.argv[1:]
 jax.distributed.initialize(
     address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
@@ -29,6 +31,7 @@ try:
 except Exception:  # an ordinary exit would wait for the other process, which may be waiting for this one
     traceback.print_exc()
     os._exit(1)
+sys.stdout.flush()
 """
 
 
@@ -50,8 +53,7 @@ def run_in_two_processes(script: str) -> list[str]:
                 ),
                 pytrace=False,
             )
-        printed = [(folder / f"{index}.out").read_text(encoding="utf-8") for index in range(2)]
-        return ["".join(line for line in text.splitlines(True) if not line.startswith("[Gloo]")) for text in printed]
+        return [(folder / f"{index}.out").read_text(encoding="utf-8") for index in range(2)]
 
 
 def _own_name_is_loopback():
@@ -70,10 +72,7 @@ def _free_port():
 @contextlib.contextmanager
 def _started(folder, address, index):
     environment = clean_environment(
-        JAX_PLATFORMS="cpu",
-        JAX_NUM_CPU_DEVICES=str(DEVICES_PER_PROCESS),
-        JAX_CPU_COLLECTIVES_IMPLEMENTATION="gloo",
-        PYTHONIOENCODING="utf-8",
+        JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(DEVICES_PER_PROCESS), JAX_CPU_COLLECTIVES_IMPLEMENTATION="gloo"
     )
     direct = {name: value for name, value in environment.items() if not name.lower().endswith("_proxy")}
     command = [sys.executable, "-c", _JOIN, address, str(index), str(folder / "script.py")]
