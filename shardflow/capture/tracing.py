@@ -70,6 +70,11 @@ def outline_only(program: Program, *, as_given: bool = False) -> tuple[Outline, 
         return outline_of(traced, program, tracer.sources)[0], traced
 
 
+def is_analysing() -> bool:
+    """Whether this thread is tracing or lowering for an analysis."""
+    return _analysis.value is not None
+
+
 @contextlib.contextmanager
 def _afresh() -> Iterator[None]:
     with _one_at_a_time, _analysis(next(_numbers)):

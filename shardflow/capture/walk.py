@@ -50,6 +50,8 @@ class Walker:
 
         eqns = []
         for eqn in jaxpr.eqns:
+            if eqn.primitive.name == "shardflow_describe":  # it has no results, and must change no finding
+                continue
             step = self._step(eqn, list(map(read, eqn.invars)), parent, manual)
             params = bodies.enter(bodies.Site(self, step, eqn.params, manual))
             env.update(zip(eqn.outvars, step.outputs, strict=True))
