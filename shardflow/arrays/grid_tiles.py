@@ -1,0 +1,104 @@
+"""Cutting a grid into tiles of one shape, and putting their results together again.
+
+Nothing is padded with made-up values. A tile that would overhang the grid is moved back to overlap its neighbour, and
+a device that has run out of tiles repeats the last one. So the function only ever sees points of the grid.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+@dataclass(frozen=True)
+class Tiling:
+    grid: tuple[int, ...]
+    tile: tuple[int, ...]
+    devices: int
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """The number of tiles along each axis."""
+        return tuple(map(_ceil_div, self.grid, self.tile))
+
+    @property
+    def steps(self) -> int:
+        """The number of tiles on each device."""
+        return _ceil_div(math.prod(self.counts), self.devices)
+
+    @property
+    def is_even(self) -> bool:
+        """Whether the tiles divide among the devices, and the first axis among the tiles."""
+        return math.prod(self.counts) % self.devices == 0 and math.prod(self.grid[:1]) % math.prod(self.tile[:1]) == 0
+
+    def indices(self, number: Any) -> list[Any]:
+        """What the tile of this number covers of each axis: a vector of indices, or a scalar if there is just one."""
+        rest, found = jnp.minimum(number, math.prod(self.counts) - 1), []
+        for size, width, count in reversed(list(zip(self.grid, self.tile, self.counts, strict=True))):
+            # An axis that is not cut is the same at each step, and XLA can only see that from a constant.
+            rest, place = jnp.divmod(rest, count) if count > 1 else (rest, 0)
+            start = jnp.minimum(place * width, size - width)
+            found.append(start + jnp.arange(width) if width > 1 else start)
+        return found[::-1]
+
+    def assemble(self, tiles: jax.Array) -> jax.Array:
+        """From `[device and step, *tile, ...]`, where the tile has no axes of size 1, to `[*grid, ...]`."""
+        rank, total = len(self.grid), math.prod(self.counts)
+        rest = tiles.shape[1 + sum(width > 1 for width in self.tile) :]
+        tiles = _without_repeats(tiles, 0, total - 1, 1, len(tiles) - total + 1)
+        tiles = tiles.reshape((*self.counts, *self.tile, *rest))
+        paired = [dim for axis in range(rank) for dim in (axis, rank + axis)]
+        covered = [count * width for count, width in zip(self.counts, self.tile, strict=True)]
+        whole = tiles.transpose((*paired, *range(2 * rank, tiles.ndim))).reshape((*covered, *rest))
+        for axis, (size, width) in enumerate(zip(self.grid, self.tile, strict=True)):
+            whole = _without_repeats(whole, axis, size - width, covered[axis] - size, 2)
+        return whole
+
+
+def tiling_of(grid: tuple[int, ...], devices: int, most_points: int | None) -> Tiling:
+    """The smallest tile of those that take the fewest steps. Of equals, the one that cuts the earliest axes."""
+    limit = most_points or math.prod(grid)
+    options = [Tiling((), (), devices)]
+    for size in grid:
+        widths = {_ceil_div(size, _ceil_div(size, width)) for width in range(1, min(math.isqrt(size) + 1, size) + 1)}
+        widths |= {_ceil_div(size, count) for count in range(1, math.isqrt(size) + 2)}
+        longer = [Tiling((*each.grid, size), (*each.tile, width), devices) for each in options for width in widths]
+        # A larger tile is worth keeping only if there are fewer of it.
+        options, fewest = [], math.inf
+        for each in sorted(longer, key=lambda each: (math.prod(each.tile), math.prod(each.counts), each.tile)):
+            if math.prod(each.tile) <= limit and math.prod(each.counts) < fewest:
+                options.append(each)
+                fewest = math.prod(each.counts)
+    return min(options, key=lambda each: each.steps)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _without_repeats(x: jax.Array, axis: int, start: int, width: int, copies: int) -> jax.Array:
+    """From `start` along `axis`, `x` has several copies of a run of `width`. Keep one."""
+    if width == 0 or copies == 1:
+        return x
+    end = start + width * copies
+    before, repeated, after = (lax.slice_in_dim(x, *span, axis=axis) for span in ((0, start), (start, end), (end, None)))
+    repeated = repeated.reshape((*x.shape[:axis], copies, width, *x.shape[axis + 1 :]))
+    first = _first_copy if jnp.issubdtype(x.dtype, jnp.inexact) else _first_copy.fun
+    return lax.concatenate([before, first(repeated, axis), after], axis)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _first_copy(copies: jax.Array, axis: int) -> jax.Array:
+    return lax.index_in_dim(copies, 0, axis, keepdims=False)
+
+
+@_first_copy.defjvp
+def _share_between_copies(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """A copy that was just dropped would get a cotangent of 0, which turns an infinite derivative into NaN."""
+    return _first_copy(primals[0], axis), tangents[0].mean(axis)
