@@ -3,6 +3,7 @@
 import contextlib
 import io
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardflow
 from shardflow import describe, visualize
+from shardflow.dumps.reading import read_module
 from tests.displays import blocks, fields, rows
 from tests.programs import EXPLICIT, MESH, array, constrain, make_mesh
 
@@ -208,6 +210,17 @@ def test_so_is_that_of_a_function_that_was_traced_before():
     assert [replace(each, value=0) for each in looking.collectives] == [
         replace(each, value=0) for each in without.collectives
     ]
+
+
+def test_so_is_that_of_its_stablehlo():
+    """The text has the address of a function in this process, which the compiler's process must not call."""
+    with jax.set_mesh(MESH):
+        texts = [jax.jit(wasteful(look)).lower(*ARGUMENTS).as_text() for look in (id, describe)]
+    without, looking = (
+        [(each.kind, each.axes, each.bytes, each.count) for each in read_module(text, Path("x"), None).collectives]
+        for text in texts
+    )
+    assert looking == without != []
 
 
 def test_a_real_compile_communicates_the_same_with_the_call(capsys):

@@ -23,6 +23,8 @@ _MLIR_MODULE = re.compile(r"^module @\S+ attributes \{", re.MULTILINE)
 _HLO_MODULE = re.compile(r"^ENTRY ", re.MULTILINE)
 _ANSI = re.compile(r"\x1b\[[0-9;]*m")
 _FENCE = re.compile(r"^```.*", re.MULTILINE)
+# `describe` and `inspect_array_sharding` leave a call to an address in the process that lowered them. It has no uses.
+_INSPECTION = re.compile(r"^ *%\S+ = stablehlo\.custom_call @InspectSharding\(.*", re.MULTILINE)
 # The stages of a dump, best first. The partitioner's own output still has the program's dtypes and lines.
 _STAGES = ("*.after_spmd-partitioning*.txt", "*after_optimizations.txt", "*before_optimizations.txt", "*.mlir")
 
@@ -114,6 +116,7 @@ def _partitioned(text: str) -> tuple[str, str]:
     progress.stage(f"Partitioning for {devices:,} devices")
     if devices == 1:
         raise ShardflowError("It was lowered for one device, so it says nothing of communication. Lower it on a mesh.")
+    text = _INSPECTION.sub("", text)
     job = Job(text.encode(errors="replace"), devices, (True,), (True,), "sdy." in text, (), refuse)
     with start_compiler() as compiler:
         dumps = compiler.submit(job)
