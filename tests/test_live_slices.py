@@ -31,14 +31,23 @@ def random_layout(chance, rank):
     return shape, NamedSharding(mesh, P(*(tuple(axes) or None for axes in entries)))
 
 
-def check(x, sharding):
+def split_by(sharding, shape):
+    """`{device: {dim: (start, stop)}}`, without the dimensions that are whole."""
     truth = {
-        device.id: {dim: part.indices(size)[:2] for dim, (part, size) in enumerate(zip(index, x.shape, strict=True))}
-        for device, index in sharding.devices_indices_map(x.shape).items()
+        device.id: {dim: part.indices(size)[:2] for dim, (part, size) in enumerate(zip(index, shape, strict=True))}
+        for device, index in sharding.devices_indices_map(shape).items()
     }
-    split = {
-        device: {dim: ends for dim, ends in held.items() if ends != (0, x.shape[dim])} for device, held in truth.items()
+    return {
+        device: {dim: ends for dim, ends in held.items() if ends != (0, shape[dim])} for device, held in truth.items()
     }
+
+
+def labelled(held):
+    return {dim: f"{start}:{stop}" for dim, (start, stop) in held.items()}
+
+
+def check(x, sharding):
+    split = split_by(sharding, x.shape)
     first, panel, picture = min(split), describe(x), visualize(x)
     assert slices(panel) == {dim: (*ends, x.shape[dim]) for dim, ends in split[first].items()}
     assert str(panel).count(f" on device {first}, split") == len(split[first])
@@ -47,7 +56,7 @@ def check(x, sharding):
     assert fields(panel)["per device"].endswith(f"shape {sharding.shard_shape(x.shape)}")
 
     shown = blocks(picture)
-    assert shown == {device: {dim: f"{a}:{b}" for dim, (a, b) in split[device].items()} for device in shown}
+    assert shown == {device: labelled(split[device]) for device in shown}
     assert len(shown) == len(split) or "│ …" in str(picture) or " +" in str(picture) or "more panels" in str(picture)
     return len(shown) == len(split)
 
@@ -65,6 +74,20 @@ def test_random_shardings(rank):
         check(jax.ShapeDtypeStruct(shape, "int8", sharding=meshless), meshless)
     assert whole > 30
     assert (several_axes > 0, panels > 0) == (rank > 0, rank > 2)
+
+
+@pytest.mark.parametrize("rank", range(1, 6))
+def test_random_shardings_inside_jit(rank, capsys):
+    """The compiler knows a device only by its position."""
+    chance = random.Random(rank)
+    for _ in range(3):
+        shape, named = random_layout(chance, rank)
+        devices = list(named.mesh.devices.flat)
+        for sharding in (named, GSPMDSharding(devices, named._to_xla_hlo_sharding(rank))):
+            jax.jit(lambda x: [visualize(-x), x][1])(jax.device_put(np.zeros(shape, "int8"), sharding))
+            shown, truth = blocks(capsys.readouterr().out), split_by(sharding, shape)
+            assert shown
+            assert shown == {position: labelled(truth[devices[position].id]) for position in shown}
 
 
 JOB = """
