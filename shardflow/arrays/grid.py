@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from shardflow.arrays.grid_arguments import checked_count, checked_key, is_jax_value, leading_size, looped_values
 from shardflow.arrays.grid_devices import grid_mesh, is_cpu, placed
-from shardflow.arrays.grid_spread import spread
+from shardflow.arrays.grid_spread import closure_and_result, spread
 from shardflow.capture.meshes import JaxMesh
 from shardflow.errors import ShardflowError
 
@@ -47,7 +47,8 @@ def grid_map(
     mapped = {place: arg for place, arg in enumerate(args) if place not in looped}
     grid = (*(leading_size(arg, place) for place, arg in mapped.items()), *[repeats] * (repeats > 1))
     inputs = mapped, checked_key(key, repeats)
-    with grid_mesh(devices, inputs) as mesh:
+    first = functools.partial(_at_point, f, looped, dict.fromkeys(looped, 0))
+    with grid_mesh(devices, inputs, lambda: closure_and_result(first, inputs, len(grid))[0]) as mesh:
         plan = _Plan(grid, mesh, most_points or (1 if is_cpu(mesh) else None), looped, _identity_of(looped))
         return _jitted(f, plan)(*placed(inputs, mesh), plan=plan)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -16,8 +16,11 @@ from shardflow.errors import ShardflowError
 
 
 @contextlib.contextmanager
-def grid_mesh(devices: Any, arrays: Any) -> Iterator[JaxMesh]:
-    """A mesh of `devices`. By default the one that is set, else that of `arrays`, else one of all devices."""
+def grid_mesh(devices: Any, arrays: Any, closure: Callable[[], list[Any]]) -> Iterator[JaxMesh]:
+    """A mesh of `devices`. By default the one that is set, else that of `arrays`, else one of all devices.
+
+    A traced value cannot leave its mesh, so under a transformation that of the function's `closure` counts too.
+    """
     wanted = None if devices is None else _mesh_of(_checked(devices))
     current = jax.sharding.get_abstract_mesh()
     if not is_tracing():
@@ -28,6 +31,7 @@ def grid_mesh(devices: Any, arrays: Any) -> Iterator[JaxMesh]:
             yield mesh
     elif current.empty:
         found = meshes_in([wanted, ambient_mesh(), *map(_sharding_of, jax.tree.leaves(arrays))])
+        found = found or meshes_in(map(_sharding_of, closure()))
         yield found[0] if found else _mesh_of(jax.devices())
     elif wanted is None or wanted.size == current.size:
         yield current

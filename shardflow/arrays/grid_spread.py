@@ -22,21 +22,39 @@ Point = Callable[[Any, list[Any]], Any]
 def spread(point: Point, inputs: Any, grid: tuple[int, ...], mesh: JaxMesh, most_points: int | None) -> Any:
     """Each device has all of the inputs and works out which tiles are its own, so none needs to hear from another."""
     inputs = _whole(inputs, mesh)
-    traced, result = jax.make_jaxpr(point, return_shape=True)(inputs, [jnp.int32(0)] * len(grid))
+    closed_over, result = closure_and_result(point, inputs, len(grid))
     if not all(grid):
         return jax.tree.map(lambda leaf: jnp.zeros((*grid, *leaf.shape), leaf.dtype), result)
-    barred = [jax.typeof(value).sharding for value in traced.consts if _is_barred_from_shard_map(value)]
+    barred = [jax.typeof(value).sharding for value in closed_over if _is_barred_from_shard_map(value)]
     mesh = barred[0].mesh if barred else mesh
     taken = {*mesh.manual_axes, *jax.tree.leaves([tuple(sharding.spec) for sharding in barred])}
     axes = tuple(axis for axis in mesh.axis_names if axis not in taken and not _is_vmapped(axis, mesh))
     tiling = tiling_of(grid, math.prod(mesh.shape[axis] for axis in axes), most_points)
-    on_device = functools.partial(_on_device, point, tiling)
-    if not axes:
-        return jax.tree.map(tiling.assemble, on_device(inputs, 0))
-    tiles = _whole((_by_vmap if barred else _by_shard_map)(on_device, inputs, mesh, axes), mesh)
+    split = functools.partial(
+        _by_vmap if barred else _by_shard_map, functools.partial(_on_device, point, tiling), mesh=mesh, axes=axes
+    )
+    if not axes or (barred and not _can_trace(split, inputs)):
+        tiling = tiling_of(grid, 1, most_points)
+        return jax.tree.map(tiling.assemble, _on_device(point, tiling, inputs, 0))
+    tiles = _whole(split(inputs), mesh)
     if not tiling.is_even:  # one gather, where the compiler would trim the repeats with many small exchanges
         tiles = _laid_out(tiles, mesh, ())
     return jax.tree.map(tiling.assemble, tiles)
+
+
+def closure_and_result(point: Point, inputs: Any, rank: int) -> tuple[list[Any], Any]:
+    """The arrays that `point` closes over, and the type of its result."""
+    traced, result = jax.make_jaxpr(point, return_shape=True)(inputs, [jnp.int32(0)] * rank)
+    return traced.consts, result
+
+
+def _can_trace(split: Callable[[Any], Any], inputs: Any) -> bool:
+    """Some operations, such as indexing, have no rule for a vmap over an Explicit axis. JAX has no one error for it."""
+    try:
+        jax.eval_shape(split, inputs)
+    except Exception:
+        return False
+    return True
 
 
 def _on_device(point: Point, tiling: Tiling, inputs: Any, device: Any) -> Any:
@@ -87,8 +105,10 @@ def _is_barred_from_shard_map(value: Any) -> bool:
 
 def _by_vmap(on_device: Callable[..., Any], inputs: Any, mesh: JaxMesh, axes: tuple[Any, ...]) -> Any:
     """The same split, as a vmap over a sharded axis of devices."""
-    devices = _laid_out(jnp.arange(math.prod(mesh.shape[axis] for axis in axes)), mesh, axes)
-    tiles = _whole(jax.vmap(on_device, (None, 0))(inputs, devices), mesh)
+    count = math.prod(mesh.shape[axis] for axis in axes)
+    # A copy for each device, since Explicit axes do not allow sharded indices into an array that is not sharded.
+    copies = jax.tree.map(lambda leaf: lax.broadcast(leaf, (count,)), inputs)
+    tiles = _whole(jax.vmap(on_device)(*_laid_out((copies, jnp.arange(count)), mesh, axes)), mesh)
     return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), tiles)
 
 
