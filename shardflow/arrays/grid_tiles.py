@@ -87,7 +87,9 @@ def _without_repeats(x: jax.Array, axis: int, start: int, width: int, copies: in
     if width == 0 or copies == 1:
         return x
     end = start + width * copies
-    before, repeated, after = (lax.slice_in_dim(x, *span, axis=axis) for span in ((0, start), (start, end), (end, None)))
+    before, repeated, after = (
+        lax.slice_in_dim(x, *span, axis=axis) for span in ((0, start), (start, end), (end, None))
+    )
     repeated = repeated.reshape((*x.shape[:axis], copies, width, *x.shape[axis + 1 :]))
     first = _first_copy if jnp.issubdtype(x.dtype, jnp.inexact) else _first_copy.fun
     return lax.concatenate([before, first(repeated, axis), after], axis)

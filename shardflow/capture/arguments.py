@@ -92,6 +92,7 @@ def call_of(program: Program) -> Call:
 
 
 def is_array_like(leaf: Any) -> bool:
+    """`Shaped`, apart from NumPy's scalars and classes. A protocol's check is slow, and this runs for each leaf."""
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, np.generic | type)
 
 
@@ -106,6 +107,9 @@ def bound_to(call: Call, mesh: Mesh | None) -> Call:
             )
     call = replace(call, options=options)
     (leaves, tree), paths = jax.tree.flatten(call.traced_arguments()), call.input_paths()
+    for leaf, path in zip(leaves, paths, strict=True):
+        if is_array_like(leaf) and not isinstance(leaf, jax.Array | jax.Ref | jax.ShapeDtypeStruct):
+            _check_type(leaf, f"The argument `{path}`")
     for index, sharding in spread_in_shardings(call).items():  # JAX 0.10 does not say which argument does not divide
         if isinstance(sharding, NamedSharding) and is_array_like(leaves[index]):
             _check_divides(tuple(leaves[index].shape), sharding, f"The argument `{paths[index]}`")
@@ -159,6 +163,22 @@ def rebound(sharding: Any, subject: str, mesh: Mesh | None) -> Any:
         return NamedSharding(mesh, spec, memory_kind=getattr(sharding, "memory_kind", None))
     except Exception as error:
         raise ShardflowError(f"{subject} has a spec that does not fit the mesh: {error}") from None
+
+
+def _check_type(leaf: Any, subject: str) -> None:
+    """Anything `Shaped` is an argument, and other libraries have unknown sizes and dtypes of their own."""
+    if not np.iterable(leaf.shape) or not all(isinstance(size, int | np.integer) and size >= 0 for size in leaf.shape):
+        raise ShardflowError(f"{subject} has the shape {leaf.shape!r:.80}. Give a tuple of integers of 0 or more.")
+    try:
+        kinds = np.number, np.bool_, jax.dtypes.extended, jax.dtypes.float0
+        is_known = leaf.dtype is not None and any(jax.dtypes.issubdtype(leaf.dtype, kind) for kind in kinds)
+    except (TypeError, ValueError):
+        is_known = False
+    if not is_known:
+        raise ShardflowError(
+            f"{subject} has the dtype {leaf.dtype!r:.80}, which JAX does not have. Give one such as 'float32', or "
+            "make the argument static."
+        )
 
 
 def _check_divides(shape: tuple[int, ...], sharding: NamedSharding | None, subject: str) -> None:
