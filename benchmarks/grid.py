@@ -1,4 +1,4 @@
-"""`grid_map` beside nested `vmap`, on the CPU: the time of a call, and the scratch memory of one device.
+"""`grid_map` beside nested `vmap`, on the CPU: the time of a call, and of its gradient.
 
 python -m benchmarks.grid [--devices N] [--side N]
 """
@@ -15,7 +15,7 @@ import numpy as np
 from shardflow import grid_map
 
 WIDTH = 64
-RUNS = 9
+RUNS = 21
 
 
 def point(a, b):
@@ -38,7 +38,7 @@ def measure(fn, args):
     compiled = jax.jit(fn).lower(*args).compile()
     result = np.asarray(compiled(*args))
     seconds = statistics.median(timeit.repeat(lambda: compiled(*args).block_until_ready(), number=1, repeat=RUNS))
-    return result, f"{seconds * 1e3:,.1f} ms | {compiled.memory_analysis().temp_size_in_bytes / 2**20:,.2f} MiB"
+    return result, f"{seconds * 1e3:,.1f} ms"
 
 
 def gradient_of(fn):
@@ -54,7 +54,7 @@ def main():
     jax.config.update("jax_num_cpu_devices", options.devices)
     args = list(np.random.default_rng(0).normal(size=(2, options.side, WIDTH)).astype("float32"))
     print(f"{options.side**2:,} points, JAX {jax.__version__}\n")
-    print("| Method | Devices | Time | Memory | Gradient's time | Gradient's memory |\n|---|---|---|---|---|---|")
+    print("| Method | Devices | Call | Gradient |\n|---|---|---|---|")
     expected = None
     for name, count, fn in contenders(options.devices):
         results, cells = zip(measure(fn, args), measure(gradient_of(fn), args), strict=True)

@@ -22,18 +22,23 @@ def pytrees(p, b):
     return {"wave": wave(p["x"], b) * p["n"], "more": (p["x"] + b, p["n"] > 2, None)}
 
 
+def gradients_and_values(mapper):
+    def loss(x, b, scale):
+        out = mapper(lambda p, b: pytrees(p, b * scale), {"x": x, "n": np.arange(5)}, b)
+        return (out["wave"] * np.arange(35).reshape(5, 7)).sum() + (out["more"][0] ** 2).sum(), out
+
+    return jax.grad(loss, (0, 1, 2), has_aux=True)
+
+
+@pytest.fixture(scope="module")
+def by_loops():
+    return gradients_and_values(loops)(A, B, 0.5)
+
+
 @pytest.mark.parametrize("max_vmap_size", [None, 4, 100])
 @pytest.mark.parametrize("count", [1, 3, 8])
-def test_values_and_gradients_equal_loops(count, max_vmap_size):
-    def with_gradients(mapper):
-        def loss(x, b, scale):
-            out = mapper(lambda p, b: pytrees(p, b * scale), {"x": x, "n": np.arange(5)}, b)
-            return (out["wave"] * np.arange(35).reshape(5, 7)).sum() + (out["more"][0] ** 2).sum(), out
-
-        return jax.grad(loss, (0, 1, 2), has_aux=True)
-
-    found = jax.jit(with_gradients(on(count, max_vmap_size)))(A, B, 0.5)
-    assert_close(found, with_gradients(loops)(A, B, 0.5))
+def test_values_and_gradients_equal_loops(count, max_vmap_size, by_loops):
+    assert_close(jax.jit(gradients_and_values(on(count, max_vmap_size)))(A, B, 0.5), by_loops)
 
 
 @pytest.mark.parametrize("count", [1, 3, 8])

@@ -142,9 +142,8 @@ def _key_at(key: Any, indices: list[Any]) -> Any:
 
 def _checked_result(path: Any, leaf: Any) -> jax.Array:
     if not is_jax_value(leaf):
-        raise ShardflowError(
-            f"`f` returned a {type(leaf).__name__} as `result{jax.tree_util.keystr(path)}`. Return only arrays and numbers."
-        )
+        name = f"result{jax.tree_util.keystr(path)}"
+        raise ShardflowError(f"`f` returned a {type(leaf).__name__} as `{name}`. Return only arrays and numbers.")
     return jnp.asarray(leaf)
 
 

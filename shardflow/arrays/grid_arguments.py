@@ -34,7 +34,7 @@ def checked_key(key: Any, keys_per_grid_point: int) -> Any:
         raise ShardflowError(f"`key` is {_kind_of(key)}, not a random key. Make one with `jax.random.key`.") from None
     if shape:
         raise ShardflowError(
-            f"`key` holds keys of shape {list(shape)}. Give one, and use `keys_per_grid_point` for several at each point."
+            f"`key` holds keys of shape {list(shape)}. Give one; for more at each point, use `keys_per_grid_point`."
         )
     return key
 

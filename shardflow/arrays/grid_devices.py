@@ -71,6 +71,8 @@ def placed(arrays: Any, mesh: JaxMesh) -> Any:
                 return leaf
             if mesh.is_multi_process and leaf.sharding.is_fully_addressable:  # each process has a copy of its own
                 return jax.device_get(leaf)
+        elif mesh.is_multi_process:  # a gradient could not be moved back to one device
+            return leaf
         return jax.device_put(leaf, NamedSharding(mesh, PartitionSpec()))
 
     return jax.tree.map(place, arrays)

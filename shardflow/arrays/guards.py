@@ -20,7 +20,7 @@ class Shaped(Protocol):
 
 def is_array(x: object) -> TypeGuard[jax.Array]:
     """Whether `x` is a JAX array: concrete, traced or of keys. NumPy's arrays are not."""
-    # The type comes first because `isinstance` reads attributes of `x`, which may raise. A tracer need not be an array's.
+    # The type comes first, as `isinstance` reads attributes of `x`, which may raise. Not each tracer is an array's.
     return is_array_type(type(x)) and isinstance(x, jax.Array)
 
 
