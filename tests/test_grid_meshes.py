@@ -62,6 +62,11 @@ def test_a_grid_that_divides_has_no_collective_at_all():
     assert report.outputs[0].local_shape == (1, 7)
 
 
+def test_a_gradient_needs_one_sum_over_the_devices():
+    report = shardflow.analyze(jax.grad(lambda a, b: grid_map(wave, a, b).sum()), A, B, mesh={"data": 8})
+    assert [(each.kind, each.count, each.bytes) for each in report.collectives] == [("all-reduce", 1, A.nbytes)]
+
+
 @pytest.mark.parametrize("is_set", [False, True], ids=["unset", "set"])
 @pytest.mark.parametrize("mesh", MESHES.values(), ids=MESHES)
 def test_sharded_arguments_and_closures(mesh, is_set):

@@ -1,5 +1,6 @@
 """`is_array`, `is_array_type` and `Shaped`, and arguments of `analyze` that are no more than `Shaped`."""
 
+import collections
 import dataclasses
 import typing
 from types import SimpleNamespace
@@ -109,6 +110,17 @@ def test_analyze_reads_the_sharding_of_a_shaped_argument():
     x = SimpleNamespace(shape=(8, 16), dtype=np.float64, sharding=NamedSharding(MESH, P(None, "model")))
     (given,) = shardflow.analyze(jnp.sum, x).inputs
     assert (given.local_shape, given.dtype) == ((8, 8), "float32")
+
+
+def test_a_named_tuple_stands_for_an_array_unless_it_is_static_or_holds_one():
+    entry = collections.namedtuple("Entry", "shape dtype data", defaults=[None])
+
+    def f(x, box, settings):
+        return x.T, box.data.T, jnp.zeros(*settings[:2])
+
+    args = entry((8, 16), "float32"), entry(None, None, np.ones((2, 3))), entry((5,), "int8")
+    report = shardflow.analyze(f, *args, mesh={"data": 1}, static_argnums=2)
+    assert [each.shape for each in report.outputs] == [(16, 8), (3, 2), (5,)]
 
 
 def test_a_shaped_argument_takes_names():

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -88,7 +89,20 @@ def call_of(program: Program) -> Call:
     for family in ("static", "donate"):  # JAX works out the names from the numbers, and the reverse
         if any(name.startswith(family) for name in given):
             options = {name: value for name, value in options.items() if not name.startswith(family)}
-    return Call(fn, program.args, program.kwargs, options | given, was_jitted=fn is not program.fn)
+    call = Call(fn, program.args, program.kwargs, options | given, was_jitted=fn is not program.fn)
+    leaves, tree = jax.tree.flatten(call.traced_arguments(), is_leaf=_is_shaped_tuple)
+    if not any(map(_is_shaped_tuple, leaves)):
+        return call
+    return call.with_traced(tree.unflatten(_as_leaf(leaf) if _is_shaped_tuple(leaf) else leaf for leaf in leaves))
+
+
+def _is_shaped_tuple(node: Any) -> bool:
+    """A NamedTuple that stands for an array, and holds none. JAX would take it apart."""
+    return isinstance(node, tuple) and is_array_like(node) and not any(map(is_array_like, jax.tree.leaves(node)))
+
+
+def _as_leaf(shaped: Any) -> Any:
+    return SimpleNamespace(shape=shaped.shape, dtype=shaped.dtype, sharding=declared_sharding(shaped))
 
 
 def is_array_like(leaf: Any) -> bool:
