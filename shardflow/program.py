@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 from shardflow.config import Config, as_compiler, as_config
@@ -66,6 +67,7 @@ class Program:
                 raise ShardflowError(
                     f"There is no option `{option}`.{hint} The function's own keyword arguments go in `kwargs={{...}}`."
                 )
+            _check_selection(option, jit_options[option])
         vars(self).update(fn=fn, args=args, mesh=mesh, kwargs=dict(kwargs or {}), jit_options=jit_options)
         vars(self).update(names=names, axis_rules=() if axis_rules is None else axis_rules_from(axis_rules))
         vars(self).update(config=None if config is None else as_config(config))
@@ -74,6 +76,15 @@ class Program:
 
     def __repr__(self) -> str:
         return f"Program({getattr(self.fn, '__name__', type(self.fn).__name__)}, {len(self.args)} arguments)"
+
+
+def _check_selection(option: str, given: Any) -> None:
+    """The options that pick arguments take one position or name, or several."""
+    if given is not None and (kind := {"argnums": Integral, "argnames": str}.get(option.partition("_")[2])):
+        several = given if isinstance(given, Collection) and not isinstance(given, str) else [given]
+        if not all(isinstance(each, kind) for each in several):
+            example = "names, such as 'train'" if kind is str else "positions, such as 0 or (0, 1)"
+            raise ShardflowError(f"`{option}` is {given!r}. Give the arguments' {example}.")
 
 
 def replaced(program: Program, **changes: Any) -> Program:

@@ -60,3 +60,12 @@ def test_an_exception_shows_only_the_users_frames():
 def test_analysing_inside_a_trace():
     with pytest.raises(shardflow.ShardflowError, match="inside jit"):
         jax.jit(lambda x: shardflow.analyze(jnp.sin, x, mesh={"data": 2}))(1.0)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"static_argnums": "x"}, {"static_argnames": 3}, {"donate_argnums": [0.5]}, {"donate_argnames": ("x", 0)}],
+)
+def test_arguments_are_picked_by_position_or_by_name(option):
+    with pytest.raises(shardflow.ShardflowError, match="Give the arguments'"):
+        shardflow.analyze(lambda x: x, array((8,)), **option)
