@@ -1,5 +1,6 @@
 """`grid_map` against nested Python loops."""
 
+import dataclasses
 import functools
 import gc
 import itertools
@@ -86,6 +87,29 @@ def test_padding_makes_no_nan_even_where_the_derivative_is_infinite(count, max_v
     assert_close(found, gradient(loops)(a, 2.0))
 
 
+@jax.custom_vjp
+def clipped(x):
+    return x
+
+
+clipped.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.clip(cotangent, -1, 1),))
+
+
+@pytest.mark.parametrize(("count", "max_vmap_size"), [(3, 1), (1, 3)])
+def test_padding_does_not_reach_a_gradient_that_is_clipped(count, max_vmap_size):
+    gradient = jax.grad(lambda a: 10 * on(count, max_vmap_size)(jax.jit(clipped), a).sum())(jnp.zeros(5))
+    assert gradient.tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("impl", ["rbg", "unsafe_rbg"])
+def test_a_gradient_has_the_same_draws_as_the_result(impl):
+    def scaled(scales):
+        return on(1, 3)(lambda scale, key: scale * jax.random.normal(key), scales, key=jax.random.key(0, impl=impl))
+
+    draws, back = jax.vjp(scaled, jnp.ones(5))
+    assert_close(back(jnp.ones(5))[0], draws)
+
+
 def test_f_sees_only_points_of_the_grid():
     seen = set()
 
@@ -169,6 +193,46 @@ def test_equal_values_of_different_types_are_not_confused():
 
     found = [on(1)(f, [value], non_jax_argnums=0).item() for value in (1, 1.0, True, {1}, {10})]
     assert found == [1, 3, 4, 3, 4]
+
+
+class Settings:
+    scale = 1
+
+    def get(self):
+        return self.scale
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    inner: object
+
+
+@pytest.mark.parametrize(
+    ("wrap", "read"),
+    [(lambda x: x, Settings.get), (lambda x: x.get, lambda get: get()), (Frozen, lambda frozen: frozen.inner.scale)],
+    ids=["object", "method", "field"],
+)
+def test_a_python_value_may_change_between_calls(wrap, read):
+    settings = Settings()
+    values = [wrap(settings)]
+    for settings.scale in (1, 2):
+        assert on(1)(read, values, non_jax_argnums=0).item() == settings.scale
+
+
+def test_the_order_of_a_dict_counts():
+    def first(options):
+        return next(iter(options.values()))
+
+    assert [on(1)(first, [each], non_jax_argnums=0).item() for each in ({"a": 1, "b": 2}, {"b": 2, "a": 1})] == [1, 2]
+
+
+def test_constant_python_values_are_traced_for_the_first_call_only():
+    traces = []
+    f, counts = lambda value: traces.append(value) or 0, []
+    for _ in range(2):
+        on(1)(f, [("a", 1.5, None, jnp.float32, jax.nn.relu, jnp.tanh, jnp.add, Frozen((1, 2)))], non_jax_argnums=0)
+        counts.append(len(traces))
+    assert counts[0] == counts[1]
 
 
 @pytest.mark.parametrize(

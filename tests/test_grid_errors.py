@@ -55,3 +55,18 @@ def test_results_that_cannot_be_stacked():
 def test_other_devices_than_the_mesh_under_jit():
     with jax.set_mesh(MESH), pytest.raises(ShardflowError, match="`devices` has 3 devices"):
         jax.jit(lambda a: on(3)(wave, a, B))(A)
+
+
+def test_a_traced_value_on_other_devices():
+    def gradient(count):
+        return jax.grad(lambda w: on(count)(lambda a: (a * w).sum(), A).sum())(jax.device_put(2.0, jax.devices()[0]))
+
+    with pytest.raises(ShardflowError, match="committed to other devices than the 3 of the grid"):
+        gradient(3)
+    np.testing.assert_allclose(gradient(1), A.sum(), rtol=1e-5)
+
+
+def test_a_symbolic_size():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), "float32")
+    with pytest.raises(ShardflowError, match=r"`args\[0\]` has the symbolic size n"):
+        jax.eval_shape(lambda a: grid_map(wave, a, B), rows)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import enum
 import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from shardflow.arrays.grid_arguments import checked_count, checked_key, is_jax_value, leading_size, looped_values
 from shardflow.arrays.grid_devices import grid_mesh, is_cpu, placed
-from shardflow.arrays.grid_spread import closure_and_result, spread
+from shardflow.arrays.grid_spread import jaxpr_and_result, spread
+from shardflow.arrays.internals import is_device_mismatch
 from shardflow.capture.meshes import JaxMesh
 from shardflow.errors import ShardflowError
 
@@ -48,9 +52,17 @@ def grid_map(
     grid = (*(leading_size(arg, place) for place, arg in mapped.items()), *[repeats] * (repeats > 1))
     inputs = mapped, checked_key(key, repeats)
     first = functools.partial(_at_point, f, looped, dict.fromkeys(looped, 0))
-    with grid_mesh(devices, inputs, lambda: closure_and_result(first, inputs, len(grid))[0]) as mesh:
+    with grid_mesh(devices, inputs, lambda: jaxpr_and_result(first, inputs, len(grid))[0].consts) as mesh:
         plan = _Plan(grid, mesh, most_points or (1 if is_cpu(mesh) else None), looped, _identity_of(looped))
-        return _jitted(f, plan)(*placed(inputs, mesh), plan=plan)
+        try:
+            return _jitted(f, plan)(*placed(inputs, mesh), plan=plan)
+        except ValueError as error:
+            if not is_device_mismatch(error):
+                raise
+            raise ShardflowError(
+                f"`f` uses a value that is committed to other devices than the {mesh.size:,} of the grid. Give its "
+                "devices as `devices`, or move it to those of the grid with `jax.device_put`."
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -69,11 +81,22 @@ def _identity_of(looped: dict[int, list[Any]]) -> Any:
     """Equal for values that are the same to `f`, which 1, 1.0 and True are not. None if there is no telling."""
     try:
         leaves, tree = jax.tree.flatten(looped)
-        identity = tree, tuple((type(leaf), leaf, repr(leaf)) for leaf in leaves)
+        if not all(map(_is_constant, leaves)):
+            return None
+        identity = tree, tuple((type(leaf), leaf) for leaf in leaves), repr(looped)  # a treedef sorts a dict's keys
         hash(identity)
     except (TypeError, ValueError):
         return None
     return identity
+
+
+def _is_constant(leaf: Any) -> bool:
+    """Any other object may have been changed since the last call, and still be equal to itself."""
+    if is_dataclass(leaf) and not isinstance(leaf, type):
+        parts = jax.tree.leaves([getattr(leaf, each.name, None) for each in fields(leaf)])
+        return leaf.__dataclass_params__.frozen and all(map(_is_constant, parts))  # type: ignore[attr-defined]
+    plain = int, float, complex, str, bytes, range, enum.Enum, type, np.generic, np.dtype, jnp.ufunc
+    return isinstance(leaf, plain) or (not inspect.ismethod(leaf) and inspect.isfunction(inspect.unwrap(leaf)))
 
 
 _jitted_by_id: dict[int, Any] = {}

@@ -72,6 +72,11 @@ def leading_size(arg: Any, place: int) -> int:
                 f"{name} is {_kind_of(leaf)}, and `grid_map` maps over the first dimension of arrays of numbers. Make "
                 f"the values one array, loop over them with `non_jax_argnums={place}`, or close over a constant in `f`."
             )
+        if not _is_integer(leaf.shape[0]):
+            raise ShardflowError(
+                f"The first dimension of {name} has the symbolic size {leaf.shape[0]}, and a grid is cut up while it "
+                "is traced. Give that dimension a fixed size."
+            )
         first_with.setdefault(leaf.shape[0], name)
     if not first_with:
         raise ShardflowError(f"`args[{place}]` has no arrays to map over. Leave it out, or close over it in `f`.")

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import subjaxprs
 from jax.sharding import NamedSharding, PartitionSpec
 
 from shardflow.arrays.grid_tiles import Tiling, tiling_of
@@ -22,10 +23,10 @@ Point = Callable[[Any, list[Any]], Any]
 def spread(point: Point, inputs: Any, grid: tuple[int, ...], mesh: JaxMesh, most_points: int | None) -> Any:
     """Each device has all of the inputs and works out which tiles are its own, so none needs to hear from another."""
     inputs = _whole(inputs, mesh)
-    closed_over, result = closure_and_result(point, inputs, len(grid))
+    traced, result = jaxpr_and_result(point, inputs, len(grid))
     if not all(grid):
         return jax.tree.map(lambda leaf: jnp.zeros((*grid, *leaf.shape), leaf.dtype), result)
-    barred = [jax.typeof(value).sharding for value in closed_over if _is_barred_from_shard_map(value)]
+    barred = [jax.typeof(value).sharding for value in traced.consts if _is_barred_from_shard_map(value)]
     mesh = barred[0].mesh if barred else mesh
     taken = {*mesh.manual_axes, *jax.tree.leaves([tuple(sharding.spec) for sharding in barred])}
     axes = tuple(axis for axis in mesh.axis_names if axis not in taken and not _is_vmapped(axis, mesh))
@@ -35,17 +36,32 @@ def spread(point: Point, inputs: Any, grid: tuple[int, ...], mesh: JaxMesh, most
     )
     if not axes or (barred and not _can_trace(split, inputs)):
         tiling = tiling_of(grid, 1, most_points)
-        return jax.tree.map(tiling.assemble, _on_device(point, tiling, inputs, 0))
-    tiles = _whole(split(inputs), mesh)
-    if not tiling.is_even:  # one gather, where the compiler would trim the repeats with many small exchanges
-        tiles = _laid_out(tiles, mesh, ())
-    return jax.tree.map(tiling.assemble, tiles)
+        tiles = _on_device(point, tiling, inputs, 0)
+    else:
+        tiles = _whole(split(inputs), mesh)
+        if not tiling.is_even:  # one gather, where the compiler would trim the repeats with many small exchanges
+            tiles = _laid_out(tiles, mesh, ())
+    shared = _can_share_cotangents(traced.jaxpr)
+    return jax.tree.map(lambda leaf: tiling.assemble(leaf, shared=shared), tiles)
 
 
-def closure_and_result(point: Point, inputs: Any, rank: int) -> tuple[list[Any], Any]:
-    """The arrays that `point` closes over, and the type of its result."""
-    traced, result = jax.make_jaxpr(point, return_shape=True)(inputs, [jnp.int32(0)] * rank)
-    return traced.consts, result
+def jaxpr_and_result(point: Point, inputs: Any, rank: int) -> tuple[Any, Any]:
+    """The jaxpr of `point` with the arrays that it closes over, and the type of its result."""
+    return jax.make_jaxpr(point, return_shape=True)(inputs, [jnp.int32(0)] * rank)
+
+
+def _can_share_cotangents(jaxpr: Any) -> bool:
+    """Whether the repeats of a point, each given a part of its cotangent, add up to its gradient.
+
+    A `custom_vjp` need not be linear. What is drawn from an `rbg` key under vmap depends on the rest of the tile.
+    """
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name in ("custom_vjp_call", "rng_bit_generator"):
+            return False
+        if name.startswith("random_") and any("rbg" in str(each.aval.dtype) for each in equation.invars):
+            return False
+    return all(map(_can_share_cotangents, subjaxprs(jaxpr)))
 
 
 def _can_trace(split: Callable[[Any], Any], inputs: Any) -> bool:

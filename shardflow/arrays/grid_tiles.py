@@ -47,17 +47,21 @@ class Tiling:
             found.append(start + jnp.arange(width) if width > 1 else start)
         return found[::-1]
 
-    def assemble(self, tiles: jax.Array) -> jax.Array:
-        """From `[device and step, *tile, ...]`, where the tile has no axes of size 1, to `[*grid, ...]`."""
+    def assemble(self, tiles: jax.Array, *, shared: bool) -> jax.Array:
+        """From `[device and step, *tile, ...]`, where the tile has no axes of size 1, to `[*grid, ...]`.
+
+        A point's cotangent is `shared` between its repeats, or else goes to the one that is kept.
+        """
+        first = _first_copy if shared and jnp.issubdtype(tiles.dtype, jnp.inexact) else _first_copy.fun
         rank, total = len(self.grid), math.prod(self.counts)
         rest = tiles.shape[1 + sum(width > 1 for width in self.tile) :]
-        tiles = _without_repeats(tiles, 0, total - 1, 1, len(tiles) - total + 1)
+        tiles = _without_repeats(tiles, 0, total - 1, 1, len(tiles) - total + 1, first)
         tiles = tiles.reshape((*self.counts, *self.tile, *rest))
         paired = [dim for axis in range(rank) for dim in (axis, rank + axis)]
         covered = [count * width for count, width in zip(self.counts, self.tile, strict=True)]
         whole = tiles.transpose((*paired, *range(2 * rank, tiles.ndim))).reshape((*covered, *rest))
         for axis, (size, width) in enumerate(zip(self.grid, self.tile, strict=True)):
-            whole = _without_repeats(whole, axis, size - width, covered[axis] - size, 2)
+            whole = _without_repeats(whole, axis, size - width, covered[axis] - size, 2, first)
         return whole
 
 
@@ -82,8 +86,8 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _without_repeats(x: jax.Array, axis: int, start: int, width: int, copies: int) -> jax.Array:
-    """From `start` along `axis`, `x` has several copies of a run of `width`. Keep one."""
+def _without_repeats(x: jax.Array, axis: int, start: int, width: int, copies: int, first: Any) -> jax.Array:
+    """From `start` along `axis`, `x` has several copies of a run of `width`. Keep the `first`."""
     if width == 0 or copies == 1:
         return x
     end = start + width * copies
@@ -91,7 +95,6 @@ def _without_repeats(x: jax.Array, axis: int, start: int, width: int, copies: in
         lax.slice_in_dim(x, *span, axis=axis) for span in ((0, start), (start, end), (end, None))
     )
     repeated = repeated.reshape((*x.shape[:axis], copies, width, *x.shape[axis + 1 :]))
-    first = _first_copy if jnp.issubdtype(x.dtype, jnp.inexact) else _first_copy.fun
     return lax.concatenate([before, first(repeated, axis), after], axis)
 
 

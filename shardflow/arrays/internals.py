@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax._src import core, debugging
+from jax._src import core, debugging, stages
 from jax._src.lib import xla_client
 from jax._src.lib.mlir.dialects import hlo
 from jax.interpreters import mlir
@@ -78,3 +78,8 @@ def ask_partitioner(context: Any, operand: Any, callback: Callable[[Any], None])
         api_version=mlir.i32_attr(1),
         backend_config=mlir.ir.StringAttr.get(xla_client.encode_inspect_sharding_callback(callback)),
     )
+
+
+def is_device_mismatch(error: Exception) -> bool:
+    """JAX's own message for it fails, with another ValueError, when the value is one that a function closes over."""
+    return isinstance(error.__context__, stages.DeviceAssignmentMismatchError)
