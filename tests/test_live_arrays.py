@@ -95,6 +95,14 @@ KINDS = {
         lambda: array((8,), P(unreduced={"data"}), mesh=EXPLICIT),
         {"replication": "2× over model; partial sums over data"},
     ),
+    "numpy sizes": (
+        lambda: jax.ShapeDtypeStruct(np.int32([2**20, 2**20]), "float32", sharding=NamedSharding(MESH, P("data"))),
+        {"shape": "(1048576, 1048576)", "size": "4.0 TiB", "per device": "1.0 TiB, shape (262144, 1048576)"},
+    ),
+    "open size": (
+        lambda: jax.ShapeDtypeStruct((-1, 4), "float32", sharding=NamedSharding(MESH, P("data"))),
+        UNKNOWN | {"size": "unknown"},
+    ),
     "large mesh": (
         lambda: abstract((2**17,), ("b", "a"), a=256, b=256),
         {"dim 0": "0:2 of 131072 on the first device, split 65,536 ways over b,a", "memory kind": "unknown"},
@@ -147,6 +155,21 @@ def test_a_pytree_has_totals():
         "Leaves that are not arrays: 1",
     ]
     assert str(describe({})) == "0 arrays"
+
+
+def test_tied_weights_are_counted_once():
+    tied, plan = put((256, 4), "data"), array((256, 4), "data")
+    assert str(describe([tied, NamedArray(tied, ("vocab", None)), plan, plan])).splitlines()[-4:-1] == [
+        "Total: 12.0 KiB",
+        "Per device: 3.0 KiB on each of 8",
+        "Leaves that repeat an earlier array, and are not in the totals: 1",
+    ]
+
+
+def test_one_long_dimension_fits_a_terminal():
+    picture = visualize(abstract((4096, 32768), None, "a", a=8))
+    assert max(map(len, str(picture).splitlines())) <= 80
+    assert blocks(picture) == {device: {1: f"{4096 * device}:{4096 * (device + 1)}"} for device in range(8)}
 
 
 def test_a_framework_names_its_weights():

@@ -17,6 +17,7 @@ from shardflow.render.colours import Swatch, swatch_of
 GAP = "…"
 _MOST_ROWS, _MOST_COLUMNS, _MOST_PANELS = 16, 8, 8
 _ROWS_IN_ALL = 32
+_TERMINAL_WIDTH = 80
 
 
 @dataclass(frozen=True)
@@ -83,11 +84,20 @@ def _roles(placement: Placement) -> tuple[list[int], int | None, int | None]:
     match placement.split_dims:
         case [*outer, row, column]:
             return outer, row, column
-        case [dim] if dim == len(placement.value.shape) - 1 and placement.tiling.counts[dim] <= _MOST_COLUMNS:
+        case [dim] if dim == len(placement.value.shape) - 1 and _fits_across(placement, dim):
             return [], None, dim
         case [dim]:
             return [], dim, None
     return [], None, None
+
+
+def _fits_across(placement: Placement, dim: int) -> bool:
+    assert placement.tiling is not None
+    if (count := placement.tiling.counts[dim]) > _MOST_COLUMNS:
+        return False
+    texts = [_band(placement, dim, place).label for place in range(count)]
+    texts += map(phrases.devices_text, placement.tiling.holders.reshape(count, -1).tolist())
+    return count * (max(map(len, texts)) + len(" │ ")) < _TERMINAL_WIDTH
 
 
 def _kept(count: int, most: int, also: Sequence[int] = ()) -> list[int | None]:

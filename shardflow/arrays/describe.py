@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from shardflow.arrays import phrases
 from shardflow.arrays.allocations import remember
 from shardflow.arrays.display import Display, Field, panel, table
 from shardflow.arrays.listing import NUMERIC, columns_of, fullest_text
 from shardflow.arrays.placement import Placement
-from shardflow.arrays.reading import arrays_in
+from shardflow.arrays.reading import Found, arrays_in
 from shardflow.arrays.traced import shown
 from shardflow.errors import ShardflowError
 from shardflow.model.values import Value
@@ -45,7 +46,18 @@ def describe(x: Any, name: str | None = None) -> Display:
         remember(each.array, f"{name}{each.path}", each.placement.value.names)
     if paths == [""]:
         return shown(found, lambda placements: _panel(placements[0], name))
-    return shown(found, lambda placements: _table(paths, placements, name, others))
+    repeats = _repeats(found)
+    return shown(found, lambda placements: _table(paths, placements, repeats, name, others))
+
+
+def _repeats(found: Sequence[Found]) -> set[int]:
+    """The places of arrays that came earlier too, as tied weights do. One ShapeDtypeStruct may stand for many."""
+    first: dict[int, int] = {}
+    return {
+        place
+        for place, each in enumerate(found)
+        if isinstance(each.array, jax.Array | jax.Ref | np.ndarray) and first.setdefault(id(each.array), place) != place
+    }
 
 
 def _panel(placement: Placement, name: str | None) -> Display:
@@ -94,11 +106,16 @@ def _slices(placement: Placement) -> Iterator[Field]:
         yield phrases.dim_text(placement, dim), [held, *phrases.split_phrase(placement, dim)]
 
 
-def _table(paths: Sequence[str], placements: Sequence[Placement], name: str | None, others: int) -> Display:
+def _table(
+    paths: Sequence[str], placements: Sequence[Placement], repeats: set[int], name: str | None, others: int
+) -> Display:
     count = counted(len(placements), "array")
     columns, cells = columns_of(placements)
     rows = [(path, *row) for path, row in zip(paths, cells, strict=True)]
-    notes = _totals([each for each in placements if not each.deleted]) if placements else []
+    held = [each for place, each in enumerate(placements) if not each.deleted and place not in repeats]
+    notes = _totals(held) if placements else []
+    if repeats:
+        notes.append(f"Leaves that repeat an earlier array, and are not in the totals: {len(repeats):,}")
     meshes = dict.fromkeys(tuple(each.mesh.items()) for each in placements if each.mesh)
     notes += ["Mesh: " + phrases.unstyled(phrases.mesh_phrase(dict(mesh))) for mesh in meshes]
     if others:

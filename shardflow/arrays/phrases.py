@@ -100,7 +100,7 @@ def copies_text(placement: Placement) -> str:
 def replication_phrase(placement: Placement) -> Phrase:
     value, mesh = placement.value, placement.mesh
     parts: list[str | Chip] = [copies_text(placement)]
-    if placement.copied_over:
+    if placement.tiling and placement.copied_over:
         parts += [" over ", *chips(placement.copied_over, mesh)]
     if value.unreduced:
         parts += ["; partial sums over ", *chips(value.unreduced, mesh)]

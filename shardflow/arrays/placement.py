@@ -115,5 +115,5 @@ class Placement:
 
 
 def is_static(shape: Sequence[object]) -> bool:
-    """Under `jax.export` a size may be a symbol."""
-    return all(isinstance(size, int | np.integer) for size in shape)
+    """Under `jax.export` a size may be a symbol, and a ShapeDtypeStruct allows -1."""
+    return all(isinstance(size, int) and size >= 0 for size in shape)

@@ -105,7 +105,8 @@ def tiled(placement: Placement, kind: str, tiling: Tiling, spec: Spec | None = N
 
 
 def _value(array: Any, names: Names | None, memory_kind: str = "unknown") -> Value:
-    shape = tuple(array.shape)
+    # A ShapeDtypeStruct keeps NumPy's integers, whose product may overflow.
+    shape = tuple(int(size) if isinstance(size, np.integer) else size for size in array.shape)
     return Value(
         id=0,
         shape=shape,
