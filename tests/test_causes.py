@@ -118,3 +118,15 @@ def test_the_assertions_say_what_they_found():
         assert_collectives(report, allgather=1)
     with pytest.raises(AssertionError, match=r"warning\[SF201\]"):
         shardflow.testing.assert_no_findings(report)
+
+
+def test_a_weight_that_is_cast_twice_is_gathered_for_its_product():
+    def step(table, tokens):
+        x = constrain(table.astype("bfloat16")[tokens], "data")
+        return constrain(jnp.einsum("be,ve->bv", x, table.astype("bfloat16")), "data")
+
+    args = array((4096, 1024), None, "data"), array((65536,), "data", dtype="int32")
+    report = shardflow.analyze(step, *args)
+    (gather,) = [each for each in report.collectives if each.bytes == 4096 * 1024 * 2]
+    assert report.equations[gather.equation].primitive != "convert_element_type"
+    assert "SF202" not in [each.rule for each in report.findings]

@@ -48,7 +48,10 @@ def test_a_file_as_people_save_it(tmp_path):
         ("ignore = [1]", "`ignore`: It should be a string"),
         ('ignore = ["SF999"]', "no rule `SF999`"),
         ('fail-on = "warn"', "Did you mean `warning`"),
-        ('budgets = [{ kind = "all-gather" }]', "`budgets`: An entry with a `kind` or an `axis` needs `bytes` or `seconds`"),
+        (
+            'budgets = [{ kind = "all-gather" }]',
+            "`budgets`: An entry with a `kind` or an `axis` needs `bytes` or `seconds`",
+        ),
         ('budgets = [{ bytes = "lots" }]', "Cannot read 'lots' as a size"),
         ('suppress = [{ rule = "SF201" }]', "needs a `reason`"),
         ('targets = [{ target = "a.py:b", mesh = "data" }]', "Write a mesh like"),

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -108,6 +109,36 @@ def test_what_is_on_the_host_takes_no_room():
     )
     memory = shardflow.analyze(lambda x, kept: (x * 2, kept), X, on_host, out_shardings=(None, on_host.sharding)).memory
     assert (memory.arguments, memory.outputs, memory.peak) == (4 * MIB, 4 * MIB, 8 * MIB)
+
+
+@pytest.mark.parametrize("unroll", [1, 2])
+@pytest.mark.parametrize(("offloaded", "stacks"), [((), 3), (("a",), 2), (("a", "b"), 1)])
+def test_what_a_scan_offloads_takes_no_room(offloaded, stacks, unroll):
+    """Each trip saves its input, `a` and `b`."""
+    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved={"a", "b"} - set(offloaded),
+        names_which_can_be_offloaded=offloaded,
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+
+    def layer(x, w):
+        return jnp.sin(checkpoint_name(jnp.sin(checkpoint_name(x @ w, "a")) @ w, "b")), None
+
+    def loss(w, x):
+        return jax.lax.scan(lambda x, _: jax.checkpoint(layer, policy=policy)(x, w), x, length=200, unroll=unroll)[
+            0
+        ].sum()
+
+    assert peak_of(jax.grad(loss), W, X, hardware="tpu-v5e") / (200 * 4) == pytest.approx(stacks, abs=0.1)
+
+
+def test_a_ref_is_updated_in_place():
+    def step(ref, column):
+        ref[:, 3] = column
+
+    ref = jax.new_ref(jax.device_put(jnp.zeros(X.shape), X.sharding))
+    assert peak_of(step, ref, array((4096,), "data")) == pytest.approx(4, abs=0.01)
 
 
 @pytest.mark.parametrize(("size", "severity"), [(9, "error"), (25, "warning"), (27, "info"), (30, None)])

@@ -44,8 +44,11 @@ def test_a_mesh_does_not_win_by_a_time_that_is_unknown():
     x, w = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(64, 4096), (4096, 4096)])
     program = Program(jnp.matmul, x, w, in_shardings=(P("data", "model"), P("model")), hardware="a100")
     rows = shardflow.sweep(program, "data,model", 16).rows
-    assert (rows[-1].mesh["model"], bool(rows[-1].unknown)) == (16, True)
-    assert rows[-1].step < rows[0].step
+    assert (rows[-1].mesh["model"], rows[-1].step, rows[-1].communication) == (16, None, None)
+    assert rows[0].step > 0
+    result = shardflow.sweep(program, "data=1,model", 16)
+    assert result.best is None
+    assert "no `network_bandwidth`" in str(result)
 
 
 def test_contexts_stay_open_and_unequal_work_is_pointed_out():

@@ -149,6 +149,33 @@ def test_what_bounds_the_step(inner, bound):
     assert f"bound by {bound}" in str(report)
 
 
+def test_only_the_costliest_branch_is_computed():
+    def repeated(times):
+        return lambda x: jax.lax.scan(lambda x, _: (x @ x, None), x, length=times)[0]
+
+    def step(index, x):
+        return jax.lax.switch(index, [repeated(2), repeated(5), lambda x: x @ x @ x @ x], x)
+
+    report = shardflow.analyze(step, 0, array((64, 64)), hardware="h100")
+    assert report.flops == 5 * 2 * 64**3
+    assert "count at their worst" in str(report)
+
+
+def test_an_operand_is_streamed_as_it_is_stored():
+    def step(x, weight, scale):
+        return x @ jnp.repeat(weight.astype(x.dtype) * scale, 4, axis=1)
+
+    args = array((8, 512)), array((512, 256), dtype="int8"), array((256,))
+    (product,) = shardflow.analyze(step, *args).kernels
+    assert product.bytes == 4 * 8 * 512 + 512 * 256 + 4 * 256 + 4 * 8 * 1024
+
+
+def test_a_step_with_no_product_is_not_said_to_be_free():
+    report = shardflow.analyze(jnp.sum, array((8, 8), "data"), hardware="h100")
+    assert report.time.bound is None
+    assert "leaves out all of the compute" in str(report)
+
+
 def copy_kernel(x, **options):
     def kernel(source, target):
         target[...] = source[...]
@@ -215,7 +242,8 @@ def test_time_ranks_where_it_is_known(hardware, first, tmp_path):
         ({"kind": "all-gather", "seconds": 6e-4}, "all-gather time is 634 µs, and its budget is 600 µs"),
         ({"axis": "model", "seconds": "400 us"}, None),
         ({"step": "0.5ms"}, "the estimated step is 634 µs, and its budget is 500 µs"),
-        ({"step": "1 ms", "memory": "1 GiB"}, None),
+        ({"step": "1 ms"}, "what is counted is within the `step` budget"),
+        ({"memory": "1 GiB"}, None),
         ({"memory": "64 MiB"}, "the estimated peak memory is 1"),
     ],
 )
@@ -245,7 +273,10 @@ def test_hardware_of_ones_own(tmp_path):
     report = shardflow.load(tmp_path / "step.json")
     assert (report.hardware, report.memory.capacity) == ("Rack", 24 * GIB)
     assert report.collectives[0].seconds == pytest.approx(4e6 * 3 / 4 / 1e10)
-    for name, time in [("h100", "6.67 µs"), ("rack", "300 µs")]:
+    (tmp_path / "pyproject.toml").write_text((tmp_path / "pyproject.toml").read_text().replace("1e10", "2e10"))
+    assert "Communication: 150 µs." in shardflow_command("analyze", "step.json", cwd=tmp_path).stdout
+    assert "lowered for the GPU" in shardflow_command("analyze", "step.json", "--hardware", "v4", cwd=tmp_path).stderr
+    for name, time in [("h100", "6.67 µs"), ("rack", "150 µs")]:
         assert (
             f"Communication: {time}."
             in shardflow_command("analyze", "step.json", "--hardware", name, cwd=tmp_path).stdout

@@ -50,8 +50,8 @@ def test_its_collectives_and_memory_are_joined_to_the_equations(tmp_path):
 @needs_libtpu
 def test_a_program_that_is_too_large():
     x = array((131072, 256), mesh=make_mesh(data=1))
-    with pytest.raises(ShardflowError, match="does not fit on tpu-v5e"):
-        shardflow.analyze(lambda x: jax.lax.optimization_barrier(x @ x.T) @ x, x, **TPU)
+    (row,) = shardflow.sweep((lambda x: jax.lax.optimization_barrier(x @ x.T) @ x, [x]), "data", 1, **TPU).rows
+    assert (row.fits, "does not fit on tpu-v5e" in row.reason) == (False, True)
 
 
 @needs_libtpu

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardflow.cli.options import Overrides
@@ -59,12 +59,15 @@ class Project:
         devices = given.devices if given.devices is not None else entry.devices or self.config.devices
         hardware = self._hardware(given.hardware) if given.hardware is not None else entry.hardware or config.hardware
         compiler = as_compiler(given.compiler) if given.compiler is not None else entry.compiler or config.compiler
-        return [Request(entry.target, mesh, devices, hardware, compiler, folder) for mesh in meshes or [None]]  # type: ignore[list-item]
+        request = Request(entry.target, None, devices, hardware, compiler, folder, self.config.hardware)
+        return [replace(request, mesh=mesh) for mesh in meshes] or [request]
 
     def _hardware(self, name: str) -> Hardware:
         """One that the configuration defines comes before the built-in chip of that name."""
-        defined = filter(None, (self.config.hardware, *(each.hardware for each in self.config.targets)))
-        return next((each for each in defined if each.name.lower() == name.strip().lower()), None) or as_hardware(name)
+        chips = [*(each.hardware for each in self.config.targets), self.config.hardware]
+        defined = {each.name.lower(): each for each in chips if each}
+        chip = defined.get(name.strip().lower()) or as_hardware(name)
+        return defined.get(chip.name.lower(), chip)
 
     def reports(self, target: str, overrides: Overrides) -> list[Report]:
         """A saved report stays as it was judged, unless there is a configuration to judge it by."""

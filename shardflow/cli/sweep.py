@@ -51,4 +51,4 @@ def command(
     else:
         terminal.show(lines_of(result))
     if result.best is None:
-        raise typer.Exit(terminal.COULD_NOT_ANALYSE if result.rows[0].fits is None else terminal.FOUND_SOMETHING)
+        raise typer.Exit(terminal.FOUND_SOMETHING if result.rows[0].fits is False else terminal.COULD_NOT_ANALYSE)

@@ -45,6 +45,8 @@ class Request:
     compiler: CompilerName | None = None
     folder: Path | None = None
     """Where the target's path starts, if not in the working directory."""
+    usual_hardware: Hardware | None = None
+    """The configuration's, for a file that is given none."""
 
     @property
     def is_python(self) -> bool:
@@ -91,14 +93,23 @@ def opened(request: Request) -> Iterator[Any]:
 
 def _repriced(file: Loaded, request: Request) -> Loaded:
     """A file's collectives are settled. Only their time on another chip can be worked out."""
-    report, hardware = file.report, request.hardware
-    is_repriced = hardware is not None and hardware.name != report.hardware
-    if request.compiler not in (None, report.compiler) or (is_repriced and report.compiler == "tpu"):
+    report, usual = file.report, request.usual_hardware
+    is_for_usual = usual and (report.hardware == usual.name or (report.hardware is None and report.basis != "trace"))
+    hardware = request.hardware or (usual if is_for_usual else None)
+    is_other_chip = hardware is not None and hardware.name != report.hardware
+    if request.compiler not in (None, report.compiler) or (is_other_chip and report.compiler == "tpu"):
         raise ShardflowError(
             f"{request.target} is already compiled. For another compiler, or another TPU's, give the Python target "
             "that it was made from."
         )
-    return Loaded(priced(report, hardware)) if hardware and is_repriced else file
+    if hardware is None:
+        return file
+    if report.platform not in (hardware.platform, "unknown"):
+        terminal.note(
+            f"{request.target} was lowered for the {report.platform.upper()}. On {hardware.name} the program may have "
+            "other kernels, with other FLOPs and memory: give its Python target to see them."
+        )
+    return Loaded(priced(report, hardware))
 
 
 def _load_file(path: str, mesh: Mesh | None) -> Loaded:

@@ -32,6 +32,10 @@ _MOST_PARAMETERS = 2000
 """With more, a TPU takes them as one tuple."""
 
 
+class TooLargeError(ShardflowError):
+    """The compiler ran out of the chip's memory."""
+
+
 class Compiled(NamedTuple):
     text: str
     arguments: int
@@ -82,10 +86,10 @@ class TpuCompiler:
         except (OSError, ValueError):
             how, gist = self._compiler.failure()
             if "RESOURCE_EXHAUSTED" in gist and "hbm" in gist.lower():
-                how = (
-                    f"says that the program does not fit on {self._hardware.name}. The portable compiler lists what "
-                    "takes the room"
-                )
+                raise TooLargeError(
+                    f"The TPU compiler says that the program does not fit on {self._hardware.name}. The portable "
+                    f"compiler lists what takes the room.\n{gist.splitlines()[0].rpartition('EXHAUSTED: ')[2]}"
+                ) from None
             raise ShardflowError(f"The TPU compiler {how}.\n{gist}".rstrip()) from None
 
 

@@ -71,6 +71,8 @@ _OPEN_ENDED = "the trips after the first of a loop of unknown length"
 
 
 def _uncounted_work(facts: Facts) -> Iterator[str]:
+    if facts.equations and facts.basis == "trace" and not facts.kernels:
+        yield "all of the compute, since it has no product or convolution"
     for kernel in facts.kernels:
         if kernel.flops is None:
             yield f"the FLOPs of `{kernel.name}` at {kernel.source}"

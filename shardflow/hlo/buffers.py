@@ -21,15 +21,18 @@ from shardflow.hlo.shapes import Array, arrays_in, bytes_in
 VIEWS = frozenset({"bitcast", "bitcast-convert", "copy", "reshape", "transpose"})
 _SHIFTS = frozenset({"concatenate", "pad", "reverse"})
 _READS_FUSED = frozenset({"convolution", "dot", "reduce", "reduce-window"})
-_UPDATES = frozenset({"dynamic-update-slice", "scatter"})
+UPDATES = frozenset({"dynamic-update-slice", "scatter"})
 _CALLS = frozenset({"call", "conditional", "while"})
 _OPAQUE = frozenset(
     {"cholesky", "custom-call", "fft", "gather", "opt-barrier", "ragged-dot", "rng-bit-generator", "scaled-dot"}
     | {"select-and-scatter", "sort", "topk", "triangular-solve"}
 )
-_UNFUSED = _READS_FUSED | _UPDATES | _OPAQUE | OPCODES | _CALLS | {"get-tuple-element", "parameter", "tuple"}
+_UNFUSED = _READS_FUSED | UPDATES | _OPAQUE | OPCODES | _CALLS | {"get-tuple-element", "parameter", "tuple"}
 _RECOMPUTED = 1.25
 """A value with several readers is computed in each of them, if what it is made from is at most this much larger."""
+
+OnHost = Callable[[Instruction], Sequence[int]]
+"""The size of each of an instruction's arrays that goes to the host."""
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -78,8 +81,8 @@ class Plan:
     results: tuple[Buffer, ...]
 
 
-def plan_of(computation: Computation, module: Module, is_on_host: Callable[[Instruction, Array], bool]) -> Plan:
-    return _Planner(module, is_on_host).plan(computation)
+def plan_of(computation: Computation, module: Module, on_host: OnHost) -> Plan:
+    return _Planner(module, on_host).plan(computation)
 
 
 def carried_slots(loop: Instruction, module: Module) -> list[bool]:
@@ -104,8 +107,8 @@ def _offsets(shape: str) -> tuple[int, ...]:
 
 
 class _Planner:
-    def __init__(self, module: Module, is_on_host: Callable[[Instruction, Array], bool]) -> None:
-        self._module, self._is_on_host = module, is_on_host
+    def __init__(self, module: Module, on_host: OnHost) -> None:
+        self._module, self._on_host = module, on_host
         self._values: dict[Instruction, _Value] = {}
         self._ops: list[Op] = []
 
@@ -134,7 +137,7 @@ class _Planner:
         is_shared = len(instruction.users) > 1 and len(set(instruction.users)) > 1
         if size < private or (is_shared and sum([each.size for each in sources]) > size * _RECOMPUTED):
             return self._run(instruction, sources, () if is_shifted else sources)
-        if instruction.is_tuple or (size and self._is_on_host(instruction, instruction.arrays[0])):
+        if instruction.is_tuple or (size and size in self._on_host(instruction)):
             return self._run(instruction, sources, ())
         return _Value(sources, False, private, is_shifted)
 
@@ -155,7 +158,7 @@ class _Planner:
             return self._call(instruction)
         if opcode in _READS_FUSED:
             return self._run(instruction, self._sources(operands), ())
-        if opcode in _UPDATES:
+        if opcode in UPDATES:
             base = self._values[operands[0]].sources
             return self._run(instruction, self._sources(operands), base)
         reads = tuple(dict.fromkeys(buffer for each in operands for buffer in self._stored(each)))
@@ -173,6 +176,9 @@ class _Planner:
             return value
         slots = list(zip(carried_slots(call, self._module), op.makes, operands[0], strict=True))
         op.makes = [made for changes, made, _ in slots if changes]
+        for changes, made, given in slots:
+            if changes and not made.size and given.maker:  # what a loop fills on the host starts out there
+                given.size = 0
         return _Value(tuple(made if changes else given for changes, made, given in slots), True, 0)
 
     def _sources(self, operands: Sequence[Instruction]) -> tuple[Buffer, ...]:
@@ -190,10 +196,16 @@ class _Planner:
         return value.sources
 
     def _buffers(self, instruction: Instruction) -> list[Buffer]:
-        return [
-            Buffer(array, 0 if self._is_on_host(instruction, array) else array.bytes, instruction, slot)
-            for slot, array in enumerate(instruction.arrays)
-        ]
+        buffers = [Buffer(array, array.bytes, instruction, slot) for slot, array in enumerate(instruction.arrays)]
+        if leaving := list(self._on_host(instruction)):
+            is_made = (
+                carried_slots(instruction, self._module) if instruction.opcode == "while" else [True] * len(buffers)
+            )
+            for buffer in itertools.compress(buffers, is_made):
+                if buffer.size in leaving:
+                    leaving.remove(buffer.size)
+                    buffer.size = 0
+        return buffers
 
     def _run(
         self, instruction: Instruction, reads: tuple[Buffer, ...], reusable: Sequence[Buffer], *, is_lazy: bool = False

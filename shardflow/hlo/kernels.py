@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from shardflow.hlo.devices import numbers
-from shardflow.hlo.module import Instruction, Module
+from shardflow.hlo.loops import RunCounts
+from shardflow.hlo.module import Computation, Instruction, Module
+from shardflow.hlo.shapes import bytes_in
 
 MARKERS = ("LayoutConstraint", "MoveTo", "SPMD", "Sharding", "annotate_device_placement", "xla.sdy.")
 """How the targets of the custom calls that only hand their operand on start."""
@@ -15,6 +18,9 @@ _CALLBACKS = ("xla_ffi_partitioned_python_", "xla_ffi_python_", "xla_python_")
 LIGHT_CALLS = (*MARKERS, *_CALLBACKS, "AllocateBuffer", "ApproxTopK", "PartialReduce", "TopK", "mhlo.")
 _OPCODES = frozenset(
     {"cholesky", "convolution", "custom-call", "dot", "fft", "ragged-dot", "scaled-dot", "triangular-solve"}
+)
+_WIDENING = frozenset(
+    {"add", "bitcast", "broadcast", "convert", "copy", "multiply", "reshape", "subtract", "transpose"}
 )
 _STATED = re.compile(r'cost_estimate\\?(?:"|22): ?\{[^}]*?flops\\?(?:"|22): ?"?(\d+)')
 
@@ -30,6 +36,46 @@ def kernels_in(module: Module) -> Iterator[tuple[Instruction, int | None]]:
             instruction.opcode == "custom-call" and target_of(instruction).startswith(LIGHT_CALLS)
         ):
             yield instruction, _flops(instruction)
+
+
+def bytes_moved(kernel: Instruction) -> int:
+    """A product repeats, casts and scales its operands as it reads them, so only what is behind those is streamed."""
+    depth = 0 if kernel.opcode == "custom-call" else 8
+    return bytes_in(kernel.shape) + sum(_bytes_behind(each, depth) for each in kernel.operands)
+
+
+def _bytes_behind(operand: Instruction, depth: int) -> int:
+    own = bytes_in(operand.shape)
+    if depth and operand.opcode in _WIDENING:
+        return min(own, sum(_bytes_behind(each, depth - 1) for each in operand.operands))
+    return own
+
+
+def lighter_branches(module: Module, flops: Mapping[Instruction, int | None], counts: RunCounts) -> set[Computation]:
+    """Only one branch of a conditional runs. These are all but the one with the most FLOPs, and what they call."""
+    if not any(each.opcode == "conditional" for each in module.instructions()):
+        return set()
+    lighter: set[Computation] = set()
+
+    @functools.cache
+    def work(computation: Computation) -> int:
+        total = 0
+        for each in computation.instructions:
+            inner = module.callees(each) if each.opcode in ("call", "conditional", "while") else []
+            if each.opcode == "conditional":
+                heaviest = max(inner, key=work)
+                lighter.update(branch for branch in inner if branch is not heaviest)
+                inner = [heaviest]
+            runs = counts.of(computation)
+            total += (flops.get(each) or 0) * (1 if runs is None else runs) + sum(map(work, inner))
+        return total
+
+    def is_skipped(computation: Computation) -> bool:
+        callers = computation.callers
+        return computation in lighter or (bool(callers) and all(is_skipped(each.computation) for each in callers))
+
+    work(module.entry)
+    return {each.computation for each in flops if is_skipped(each.computation)}
 
 
 def _flops(instruction: Instruction) -> int | None:

@@ -6,12 +6,11 @@ result is needed, and an op that frees at least as much as it makes runs as soon
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from shardflow.hlo.buffers import Buffer, Op, Plan, carried_slots, plan_of
+from shardflow.hlo.buffers import UPDATES, Buffer, OnHost, Op, Plan, carried_slots, plan_of
 from shardflow.hlo.module import Computation, Instruction, Module
-from shardflow.hlo.shapes import Array
 
 
 class Peak(NamedTuple):
@@ -21,13 +20,13 @@ class Peak(NamedTuple):
 
 
 class Liveness:
-    def __init__(self, module: Module, is_on_host: Callable[[Instruction, Array], bool]) -> None:
-        self.module, self._is_on_host = module, is_on_host
+    def __init__(self, module: Module, on_host: OnHost) -> None:
+        self.module, self._on_host = module, on_host
         self._plans: dict[Computation, Plan] = {}
 
     def plan(self, computation: Computation) -> Plan:
         if computation not in self._plans:
-            self._plans[computation] = plan_of(computation, self.module, self._is_on_host)
+            self._plans[computation] = plan_of(computation, self.module, self._on_host)
         return self._plans[computation]
 
     def peak(self, computation: Computation, owned: dict[int, Buffer]) -> Peak:
@@ -83,6 +82,10 @@ class _Run:
         del waiting[op]
         if op.operands:
             self._call(op, dying)
+        if op.instruction.opcode in UPDATES and len(op.makes) == len(op.reusable) == 1:
+            base = op.reusable[0]
+            if base.array.bytes == op.makes[0].size and not self._sizes.get(base, base.size):  # it is on the host
+                op.makes[0].size = 0
         room = [each for each in dying if each in op.reusable]
         for made in op.makes:
             if reused := next((each for each in room if self._sizes[each] >= made.size), None):

@@ -113,7 +113,8 @@ class Attribution:
         finished = {self.specs.stored(var, self.specs.of(var)) for var in made}
         if None in finished:
             return False
-        if finished.isdisjoint(arrays_of([each for each in route.upstream if each.tag in (tagged.id, None)])):
+        own = [each for each in route.upstream if each.tag is None or self._are_twins(self._step(each.tag), tagged)]
+        if finished.isdisjoint(arrays_of(own)):
             return True
         if finished.isdisjoint(arrays_of(route.downstream)):
             return False
@@ -122,6 +123,20 @@ class Attribution:
             return self.leaving[output] == self.specs.of(self.outline.outputs[output].var)
         edges = (edge for reader in readers for edge in edges_of(reader, self.outline, self.specs))
         return not any((edge.changes or edge.shifts) and self._comes_from(edge.var, tagged) for edge in edges)
+
+    def _are_twins(self, first: Step | None, second: Step | None, depth: int = 4) -> bool:
+        """XLA keeps one of two equations that do the same to the same values, such as two casts of a weight."""
+        if first is None or second is None or first is second:
+            return first is second is not None
+        producers = self.outline.producers
+        return (
+            depth > 0
+            and (first.primitive, len(first.inputs)) == (second.primitive, len(second.inputs))
+            and all(
+                one is other or self._are_twins(producers.get(one), producers.get(other), depth - 1)
+                for one, other in zip(first.inputs, second.inputs, strict=True)
+            )
+        )
 
     def _lineage(self, var: Var) -> list[Var]:
         """`var`, and the values that it may be to the compiler, back through calls and identities."""

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from shardflow.hlo.kernels import kernels_in, target_of
+from shardflow.hlo.kernels import bytes_moved, kernels_in, lighter_branches, target_of
 from shardflow.hlo.loops import RunCounts
 from shardflow.hlo.module import Module
-from shardflow.hlo.shapes import bytes_in
 from shardflow.model.values import Kernel
 from shardflow.outline import Outline
 
 
 def kernels_of(module: Module, counts: RunCounts, outline: Outline) -> tuple[Kernel, ...]:
-    found = []
-    for instruction, flops in kernels_in(module):
+    found, kernels = [], dict(kernels_in(module))
+    skipped = lighter_branches(module, kernels, counts)
+    for instruction, flops in kernels.items():
         step = None if instruction.tag is None else outline.steps[instruction.tag]
         name = (step.label or step.primitive) if step else target_of(instruction) or instruction.opcode
-        size = sum(bytes_in(each.shape) for each in (instruction, *instruction.operands))
-        count = counts.of(instruction.computation)
-        found.append(Kernel(name, flops, size, count, instruction.tag, outline.source_of(step)))
+        count = 0 if instruction.computation in skipped else counts.of(instruction.computation)
+        found.append(Kernel(name, flops, bytes_moved(instruction), count, instruction.tag, outline.source_of(step)))
     return tuple(sorted(found, key=lambda each: each.equation or 0))

@@ -15,7 +15,7 @@ from shardflow.join.evidence import Boundary
 from shardflow.join.specs import Specs
 from shardflow.model.sizes import bytes_of, local_bytes
 from shardflow.model.values import Collective, Held, Memory, Port, Role
-from shardflow.model.words import starred
+from shardflow.model.words import pattern_of, starred
 from shardflow.outline import Outline, Step, Var, id_of
 
 _LARGEST = 10
@@ -39,16 +39,23 @@ class MemoryReader:
 
     def read(self, inputs: Sequence[Port], outputs: Sequence[Port]) -> Memory:
         ports = {self._parameters[number]: inputs[index] for index, number in self._boundary.parameters.items()}
-        on_host = {parameter for parameter, port in ports.items() if port.memory_kind != "device"}
+        hosted = {parameter for parameter, port in ports.items() if port.memory_kind != "device"}
 
-        def is_on_host(instruction: Instruction, array: Array) -> bool:
-            return instruction in on_host or array in self._offloaded.get(instruction.tag, ())
+        def on_host(instruction: Instruction) -> Sequence[int]:
+            if instruction in hosted:
+                return [each.bytes for each in instruction.arrays]
+            if instruction.tag is None or instruction.tag not in self._offloaded:
+                return ()
+            is_in_scan = self._outline.steps[instruction.tag].primitive == "scan" and instruction.opcode != "while"
+            return () if is_in_scan else list(self._offloaded[instruction.tag].values())
 
-        liveness = Liveness(self._module, is_on_host)
+        liveness = Liveness(self._module, on_host)
         plan = liveness.plan(self._module.entry)
         results = plan.results[self._boundary.first_result :]
         leaving = [(port, each) for port, each in zip(outputs, results, strict=False) if port.memory_kind == "device"]
-        donated = self._donated(plan.parameters, [each.array.bytes for _, each in leaving])
+        # JAX returns each `Ref` that the program writes to after its outputs, in the argument's own buffer.
+        sizes = [each.array.bytes for _, each in leaving] + [each.size for each in results[len(outputs) :]]
+        donated = self._donated(plan.parameters, sizes)
         peak = liveness.peak(self._module.entry, donated)
 
         alive = [*peak.buffers, *(each for index, each in enumerate(plan.parameters) if index not in donated)]
@@ -62,7 +69,7 @@ class MemoryReader:
         held += [*self.unread(inputs), *self._baked()]
         return Memory(
             arguments=sum(each.size for each in plan.parameters),
-            outputs=sum(each.array.bytes for _, each in leaving),
+            outputs=sum(sizes),
             peak=sum(each.bytes for each in held),
             donated=sum(each.size for each in donated.values()),
             peak_equation=id_of(self._step_near(peak.at)) if peak.at else None,
@@ -148,15 +155,15 @@ def _unviewed(instruction: Instruction) -> Instruction:
     return instruction
 
 
-def _offloaded(outline: Outline, specs: Specs) -> dict[int | None, set[Array]]:
-    """The arrays that go to the host, by the equation that makes each. The module no longer shows the move."""
-    found: dict[int | None, set[Array]] = defaultdict(set)
+def _offloaded(outline: Outline, specs: Specs) -> dict[int, dict[Var, int]]:
+    """The sizes of what goes to the host, by the equation that makes each. The module no longer shows the move."""
+    found: dict[int, dict[Var, int]] = defaultdict(dict)
 
     def add(var: Var) -> None:
         step, stored = outline.producers.get(var), specs.stored(var, specs.of(var))
         if step is None or stored is None or var in step.arguments:
             return
-        found[step.id].add(Array(*stored))
+        found[step.id][var] = Array(*stored).bytes
         if step.primitive in ("device_put", "name", "reduce_precision") and len(step.inputs) == len(step.outputs):
             add(step.inputs[step.outputs.index(var)])
 
@@ -173,5 +180,5 @@ def _largest(held: Sequence[Held]) -> tuple[Held, ...]:
         alike[starred(each.name), each.role, each.local_shape, each.dtype, each.source].append(each)
     groups = sorted(alike.values(), key=lambda group: -group[0].bytes * len(group))[:_LARGEST]
     return tuple(
-        replace(first, name=starred(first.name) if rest else first.name, count=1 + len(rest)) for first, *rest in groups
+        replace(group[0], name=pattern_of([each.name for each in group]), count=len(group)) for group in groups
     )

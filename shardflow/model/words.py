@@ -25,6 +25,12 @@ def starred(text: str) -> str:
     return re.sub(r"\d+", "*", text)
 
 
+def pattern_of(texts: Sequence[str]) -> str:
+    """The first, with `*` for each number in which they differ."""
+    varies = iter([len(set(column)) > 1 for column in zip(*(re.findall(r"\d+", each) for each in texts), strict=False)])
+    return re.sub(r"\d+", lambda match: "*" if next(varies, False) else match[0], texts[0])
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

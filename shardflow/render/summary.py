@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from shardflow.model import words
 from shardflow.model.facts import Facts, ancestors
 from shardflow.model.sizes import format_bytes, format_flops, format_seconds
-from shardflow.model.traffic import Yardstick, totals, traffic
-from shardflow.model.values import Collective, Time
+from shardflow.model.traffic import Yardstick, is_timed, totals, traffic
+from shardflow.model.values import Collective, Source, Time
 
 _TOTALS_SHOWN = 8
 _COSTLIEST_SHOWN = 8
@@ -96,7 +96,9 @@ def _time_lines(facts: Facts) -> Iterator[str]:
         is_slower = (time.memory or 0) > (time.compute or 0)
         yield f"Compute: {format_seconds(time.compute or 0)} for {format_flops(facts.flops or 0)}{slower * is_slower}."
     phases = ", ".join(f"{format_seconds(seconds)} {phase}" for phase, seconds in time.by_phase.items())
-    yield f"Communication: {format_seconds(time.communication)}{f' ({phases})' if len(time.by_phase) > 1 else ''}."
+    least = "" if is_timed(facts.collectives) else "at least "
+    parts = f" ({phases})" if len(time.by_phase) > 1 else ""
+    yield f"Communication: {least}{format_seconds(time.communication)}{parts}."
 
 
 def _warnings(facts: Facts) -> list[str]:
@@ -105,6 +107,10 @@ def _warnings(facts: Facts) -> list[str]:
         gaps[_GAPS_SHOWN:] = [f"Incomplete at {words.counted(len(gaps) - _GAPS_SHOWN, 'more place')}."]
     if facts.time and (uncounted := facts.time.unknown):
         gaps.append(f"The time leaves out {words.some_of(uncounted, _GAPS_SHOWN)}.")
+    if facts.time and (choice := next(_choices(facts), None)):
+        gaps.append(
+            f"The branches at {choice} count at their worst: the most FLOPs of any, and the collectives of all."
+        )
     if unknown := sum(value.spec is None for value in facts.values.values()):
         gaps.append(f"The sharding of {words.counted(unknown, 'value')} is unknown.")
     if facts.platform_reads:
@@ -114,6 +120,13 @@ def _warnings(facts: Facts) -> list[str]:
             f"Names stop at {', '.join(facts.without_rule)}, for want of a rule. See `shardflow.register_rule`."
         )
     return gaps
+
+
+def _choices(facts: Facts) -> Iterator[Source]:
+    """The `cond`s that have a cost in them."""
+    for index in (*(each.equation for each in facts.collectives), *(each.equation for each in facts.kernels)):
+        around = () if index is None else ancestors(facts, facts.equations[index])
+        yield from (each.source for each in around if each.primitive == "cond")
 
 
 def _totals(facts: Facts, *, full: bool) -> Table:

@@ -13,7 +13,7 @@ from shardflow.causes.roles import Roles
 from shardflow.model.facts import Facts
 from shardflow.model.traffic import duration, is_timed, traffic
 from shardflow.model.values import Annotation, Collective, Frame, Port, Value
-from shardflow.model.words import axes_text, starred
+from shardflow.model.words import axes_text, pattern_of, starred
 from shardflow.snapshot.model import Cost, Layout, Snapshot
 
 _NUMBER = re.compile(r"\d+")
@@ -56,7 +56,7 @@ def _folded(entries: Iterable[tuple[str, Layout]]) -> tuple[dict[str, Layout], d
         families[starred(path), layout.type].append((path, layout))
     found, keys = list[tuple[str, Layout]](), dict[str, str]()
     for members in (group for family in families.values() for group in _alike(family)):
-        keys |= dict.fromkeys((path for path, _ in members), _pattern_of([path for path, _ in members]))
+        keys |= dict.fromkeys((path for path, _ in members), pattern_of([path for path, _ in members]))
         found += _entries(members)
     return numbered(found), keys
 
@@ -79,15 +79,8 @@ def _alike(members: list[tuple[str, Layout]]) -> list[list[tuple[str, Layout]]]:
 
 def _entries(members: list[tuple[str, Layout]]) -> list[tuple[str, Layout]]:
     usual, count = Counter(layout for _, layout in members).most_common(1)[0]
-    folded = (
-        [(_pattern_of([path for path, _ in members]), dataclasses.replace(usual, count=count))] if count > 1 else []
-    )
+    folded = [(pattern_of([path for path, _ in members]), dataclasses.replace(usual, count=count))] if count > 1 else []
     return folded + [(path, layout) for path, layout in members if layout != usual or count == 1]
-
-
-def _pattern_of(paths: list[str]) -> str:
-    varies = iter([len(set(column)) > 1 for column in zip(*map(_NUMBER.findall, paths), strict=False)])
-    return _NUMBER.sub(lambda match: "*" if next(varies, False) else match[0], paths[0])
 
 
 def numbered(entries: Iterable[tuple[str, Layout]]) -> dict[str, Layout]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,13 @@ from shardflow.hardware import Hardware
 from shardflow.model import codec, words
 from shardflow.model.facts import Facts
 from shardflow.model.mesh import format_mesh
-from shardflow.model.sizes import format_bytes
-from shardflow.model.traffic import traffic
+from shardflow.model.sizes import NEARLY_FULL, format_bytes
+from shardflow.model.traffic import is_timed, traffic
 from shardflow.render.summary import Table
 from shardflow.render.text import plain, table_lines
 
 _SHOWN = 3
+_NO_BEST = {True: "No mesh that fits could be timed.", False: "No mesh fits.", None: "No mesh could be analysed."}
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,13 @@ def row_of(facts: Facts) -> Row:
     time, peak, capacity = facts.time, facts.memory.peak, facts.memory.capacity
     assert time is not None and peak is not None and capacity is not None
     gaps = (f"how the code at {gap.source} is partitioned" for gap in facts.incomplete)
+    is_known = is_timed(facts.collectives)
     return Row(
         mesh=facts.mesh,
         fits=peak <= capacity,
-        step=time.step,
+        step=time.step if is_known else None,
         compute=max(time.compute or 0, time.memory or 0),
-        communication=time.communication,
+        communication=time.communication if is_known else None,
         bound=time.bound,
         traffic=sum(map(traffic, facts.collectives)),
         peak=peak,
@@ -64,8 +67,8 @@ def ranked(rows: Sequence[Row]) -> tuple[Row, ...]:
     """A mesh must not win by a cost that is left out of its figure alone."""
     fitting = [row for row in rows if row.fits]
     shared = set.intersection(*(set(row.unknown) for row in fitting)) if fitting else set()
-    fitting.sort(key=lambda row: (not shared.issuperset(row.unknown), row.step, row.peak))
-    too_large = sorted((row for row in rows if row.fits is False), key=lambda row: row.peak or 0)
+    fitting.sort(key=lambda row: (row.step is None, not shared.issuperset(row.unknown), row.step or 0, row.peak))
+    too_large = sorted((row for row in rows if row.fits is False), key=lambda row: row.peak or math.inf)
     return (*fitting, *too_large, *(row for row in rows if row.fits is None))
 
 
@@ -84,7 +87,7 @@ class Sweep:
 
     @property
     def best(self) -> Row | None:
-        return self.rows[0] if self.rows[0].fits else None
+        return self.rows[0] if self.rows[0].fits and self.rows[0].step is not None else None
 
     def to_dict(self) -> dict[str, Any]:
         return codec.encode(self)
@@ -102,10 +105,10 @@ def lines_of(sweep: Sweep) -> list[Text]:
         f"{format_bytes(sweep.capacity)} each, {'TPU' if sweep.compiler == 'tpu' else sweep.compiler} compiler"
     )
     columns = ("rank", "mesh", "step", "compute", "communication", "bound by", "peak", "note")
-    rows = [_cells(rank, row) for rank, row in enumerate(sweep.rows, 1)]
-    warnings = [] if sweep.best else ["No mesh fits." if sweep.rows[0].fits is False else "No mesh could be analysed."]
+    rows = [_cells(rank, row, sweep.capacity) for rank, row in enumerate(sweep.rows, 1)]
+    warnings = [] if sweep.best else [_NO_BEST[sweep.rows[0].fits]]
     if unknown := list(dict.fromkeys(each for row in sweep.rows for each in row.unknown)):
-        warnings.append(f"A step with ≥ leaves out {words.some_of(unknown, _SHOWN)}.")
+        warnings.append(f"A step that is unknown, or has ≥, leaves out {words.some_of(unknown, _SHOWN)}.")
     if not sweep.comparable:
         warnings.append("The arguments' shapes depend on the mesh, so these steps do not all do the same work.")
     table = table_lines(Table("Estimates for one call", columns, rows, ("rank", *columns[2:5], "peak")))
@@ -117,16 +120,16 @@ def lines_of(sweep: Sweep) -> list[Text]:
     ]
 
 
-def _cells(rank: int, row: Row) -> tuple[str, ...]:
+def _cells(rank: int, row: Row, capacity: int) -> tuple[str, ...]:
     if row.reason is not None:
         return ("", format_mesh(row.mesh), *[""] * 5, " ".join(row.reason.split()))
     return (
-        str(rank) if row.fits else "",
+        str(rank) if row.fits and row.step is not None else "",
         format_mesh(row.mesh),
         words.time_text(row.step, open_ended=bool(row.unknown)),
         words.time_text(row.compute),
         words.time_text(row.communication),
         row.bound or "unknown",
         format_bytes(row.peak or 0),
-        "" if row.fits else "does not fit",
+        "does not fit" if not row.fits else "may not fit" if (row.peak or 0) > NEARLY_FULL * capacity else "",
     )

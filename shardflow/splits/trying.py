@@ -15,7 +15,7 @@ from shardflow import progress
 from shardflow.analysis import Pending, submitted
 from shardflow.capture.platforms import posing
 from shardflow.compiler.process import usable_cores
-from shardflow.compiler.tpu import find_libtpu
+from shardflow.compiler.tpu import TooLargeError, find_libtpu
 from shardflow.config import Config, as_compiler, as_config
 from shardflow.errors import ShardflowError
 from shardflow.files import StrPath
@@ -130,6 +130,6 @@ class _Trial:
         try:
             report = pending.finish()
         except ShardflowError as error:
-            return Row(mesh, reason=str(error))
+            return Row(mesh, fits=False if isinstance(error, TooLargeError) else None, reason=str(error))
         self.shapes.add(tuple(port.shape for port in report.inputs))
         return row_of(report)

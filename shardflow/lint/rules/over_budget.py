@@ -62,7 +62,7 @@ def _overruns(subject: Subject, budget: Budget) -> Iterator[tuple[str, Draft]]:
             message = _message(f"{kind or 'communication '}time{over}", seconds, budget.seconds, format_seconds)
             yield "seconds", _by_line(facts, counted, message, duration, lambda each: f"takes {format_seconds(each)}")
         elif not is_timed(counted):
-            yield "seconds", _unchecked(facts, "seconds", time)
+            yield "seconds", _unchecked(facts, "seconds", time.unknown)
     if budget.step is not None:
         time = _time_of(facts)
         if (step := time.step or time.communication) > budget.step:
@@ -73,10 +73,14 @@ def _overruns(subject: Subject, budget: Budget) -> Iterator[tuple[str, Draft]]:
                 Draft(facts.source, message, "compare meshes with `shardflow sweep`, or raise the budget", notes=notes),
             )
         elif time.unknown or time.step is None:
-            yield "step", _unchecked(facts, "step", time)
-    if budget.memory is not None and (peak := facts.memory.peak or facts.memory.arguments or 0) > budget.memory:
-        what = "the peak memory" if facts.compiler == "tpu" else "the estimated peak memory"
-        yield "memory", about_memory(subject, _message(what, peak, budget.memory, format_bytes), peak)
+            yield "step", _unchecked(facts, "step", time.unknown or ["the compute, which compiler text does not give"])
+    if budget.memory is not None:
+        peak = facts.memory.peak or max(facts.memory.arguments or 0, facts.memory.outputs or 0)
+        if peak > budget.memory:
+            what = "the peak memory" if facts.compiler == "tpu" else "the estimated peak memory"
+            yield "memory", about_memory(subject, _message(what, peak, budget.memory, format_bytes), peak)
+        elif facts.memory.peak is None:
+            yield "memory", _unchecked(facts, "memory", ["the peak, which compiler text does not give"])
 
 
 def _counted(facts: Facts, budget: Budget) -> list[Collective]:
@@ -100,11 +104,9 @@ def _message(what: str, amount: float, limit: float, written: Callable[[float], 
     return f"{what} is {written(amount)}, and its budget is {written(limit)}"
 
 
-def _unchecked(facts: Facts, key: str, time: Time) -> Draft:
+def _unchecked(facts: Facts, key: str, uncounted: Sequence[str]) -> Draft:
     message = f"what is counted is within the `{key}` budget, but not all is counted"
-    notes = [
-        f"it leaves out {each}" for each in time.unknown[:3] or ["the products, which compiler text does not give"]
-    ]
+    notes = [f"it leaves out {each}" for each in uncounted[:3]]
     return Draft(facts.source, message, "allow for it in the budget", severity="info", notes=notes)
 
 

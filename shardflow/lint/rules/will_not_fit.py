@@ -29,10 +29,9 @@ def fn(q, k, v):
 from collections.abc import Iterator
 
 from shardflow.lint.draft import Draft, Subject, about_memory
-from shardflow.model.sizes import format_bytes
+from shardflow.model.sizes import NEARLY_FULL, format_bytes
 
 CODE, SEVERITY, WORKS_ON_TEXT = "SF703", "warning", True
-_CLOSE = 0.9
 
 
 def check(subject: Subject) -> Iterator[Draft]:
@@ -49,7 +48,7 @@ def check(subject: Subject) -> Iterator[Draft]:
     elif peak > memory.capacity and facts.compiler == "tpu":
         draft = about_memory(subject, f"the peak is {format_bytes(peak)} on each device, {room}", peak)
         draft.severity = "error"
-    elif peak > memory.capacity * _CLOSE and facts.compiler != "tpu":
+    elif peak > memory.capacity * NEARLY_FULL and facts.compiler != "tpu":
         draft = about_memory(subject, f"the estimated peak is {format_bytes(peak)} on each device, {room}", peak)
         draft.severity = "warning" if peak > memory.capacity else "info"
     else:

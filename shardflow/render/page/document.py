@@ -36,7 +36,7 @@ def page_of(facts: Facts, diagram: Diagram, svg: str) -> str:
     )
     return string.Template(template).substitute(
         title=_text(summary.title),
-        summary="".join(f"<p>{_text(line)}</p>" for line in summary.lines)
+        summary=f"<p>{_text(' · '.join(line.rstrip('.') for line in summary.lines))}</p>"
         + "".join(f'<p class="warning">{_text(line)}</p>' for line in summary.warnings),
         findings="".join(page.findings()) or "<li>None.</li>",
         costs=("<th><button>traffic</button></th>" if page.yardstick.is_timed else "")
