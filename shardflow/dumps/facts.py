@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from shardflow.dumps.places import Places, op_name
-from shardflow.hlo.collectives import OPCODES, WRITTEN_AS, kind_of, transfers
+from shardflow.hlo.collectives import OPCODES, WRITTEN_AS, kind_of, measures_of, transfers
 from shardflow.hlo.loops import RunCounts, counted_trips
 from shardflow.hlo.module import Instruction, Module, parse_module
 from shardflow.hlo.shapes import bytes_in
@@ -40,11 +40,7 @@ def report_of(text: str, before: str | None, mesh: Mesh, path: Path) -> Report:
             Collective(
                 kind=kind_of(transfer, optimized=optimized),
                 opcode=transfer.opcode,
-                axes=transfer.group.axes,
-                group_size=transfer.group.size,
-                dtype=transfer.dtype,
-                bytes=transfer.bytes,
-                count=counts.of(transfer.instruction.computation),
+                **measures_of(transfer, counts),
                 implicit=_MARK in transfer.instruction.text or not (written or marks),
                 equation=len(equations) - 1,
                 source=source,

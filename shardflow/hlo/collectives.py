@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardflow.hlo.brackets import items
 from shardflow.hlo.groups import Group, group_of
+from shardflow.hlo.loops import RunCounts
 from shardflow.hlo.module import Instruction, Module
 from shardflow.hlo.shapes import Array, arrays_in
 from shardflow.model.mesh import Mesh
@@ -123,3 +124,15 @@ def _by_device(dynamic_slice: Instruction) -> bool:
             seen.add(current)
             pending.extend(current.operands)
     return False
+
+
+def measures_of(transfer: Transfer, counts: RunCounts) -> dict[str, Any]:
+    """The fields of a `Collective` that the module gives by itself."""
+    instruction, group, dtype, size = transfer
+    return {
+        "axes": group.axes,
+        "group_size": group.size,
+        "dtype": dtype,
+        "bytes": size,
+        "count": counts.of(instruction.computation),
+    }

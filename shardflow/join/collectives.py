@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from shardflow.hlo.collectives import scattering_slices
+from shardflow.hlo.collectives import measures_of, scattering_slices
 from shardflow.hlo.loops import RunCounts, counted_trips
 from shardflow.hlo.module import Instruction, Module
 from shardflow.join.attribution import Placed
@@ -27,15 +27,11 @@ def run_counts(module: Module, outline: Outline) -> RunCounts:
 
 
 def collective_of(placed: Placed, value: Var | None, counts: RunCounts, outline: Outline, specs: Specs) -> Collective:
-    instruction, group, dtype, size = placed.transfer
+    instruction = placed.transfer.instruction
     return Collective(
         kind="reduce-scatter" if _is_reduce_scatter(placed, outline, specs) else instruction.opcode,
         opcode=instruction.opcode,
-        axes=group.axes,
-        group_size=group.size,
-        dtype=dtype,
-        bytes=size,
-        count=counts.of(instruction.computation),
+        **measures_of(placed.transfer, counts),
         implicit=not placed.written,
         equation=id_of(placed.step),
         source=outline.source_of(placed.step),

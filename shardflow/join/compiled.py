@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shardflow.compiler.tpu import Compiled
-from shardflow.hlo.collectives import Transfer, kind_of, transfers
+from shardflow.hlo.collectives import Transfer, kind_of, measures_of, transfers
 from shardflow.hlo.kernels import target_of
 from shardflow.hlo.loops import RunCounts, counted_trips
 from shardflow.hlo.module import Instruction, Module
@@ -47,11 +47,7 @@ def collectives_in(
         collective = Collective(
             kind=kind_of(transfer, optimized=True),
             opcode=transfer.opcode,
-            axes=transfer.group.axes,
-            group_size=transfer.group.size,
-            dtype=transfer.dtype,
-            bytes=transfer.bytes,
-            count=counts.of(transfer.instruction.computation),
+            **measures_of(transfer, counts),
             implicit=like is None or like.implicit,
             equation=equation,
             source=outline.source_of(None if equation is None else outline.steps[equation]),
