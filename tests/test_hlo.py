@@ -1,5 +1,6 @@
 """The readers of XLA's text, against device lists that NumPy works out and shardings that JAX prints."""
 
+import json
 import math
 import random
 
@@ -97,3 +98,14 @@ def test_a_mesh_reads_as_it_is_written():
     for text in ("data", "data=x", "=4", "data=4,data=2", "data=-1", "", "data=1e3"):
         with pytest.raises(ShardflowError):
             parse_mesh(text)
+
+
+@pytest.mark.parametrize("indent", [None, 0, 2])
+@pytest.mark.parametrize("key", ["frontend_attributes={kernel_metadata=", 'backend_config={"body": "{", "cost": '])
+def test_json_in_an_attribute_may_take_several_lines(key, indent):
+    data = json.dumps({"nested": {"flops": [1, 2]}, "text": '"}}', "more": {"a": 1}}, indent=indent)
+    module = parse_module(
+        "HloModule m\n\nENTRY %main (x: f32[]) -> f32[] {\n  %x = f32[] parameter(0)\n"
+        f'  %k = f32[] custom-call(%x), custom_call_target="k", {key}{data}}}\n  ROOT %y = f32[] negate(%k)\n}}\n'
+    )
+    assert [each.opcode for each in module.instructions()] == ["parameter", "custom-call", "negate"]

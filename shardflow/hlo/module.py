@@ -15,6 +15,7 @@ TAG = "sf~"
 
 _HEADER = re.compile(r"(ENTRY )?%?([^\s(]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s*(ROOT )?%?(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\(")
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _OPERAND = re.compile(r"%([^\s,)]+)")
 _LAST_TAG = re.compile(rf'op_name="[^"]*{TAG}(\d+)')
 _CALLEE_ATTRIBUTES = {
@@ -136,12 +137,16 @@ def _logical_lines(text: str) -> Iterator[str]:
     """An instruction goes on over several lines where an attribute holds JSON, as a Pallas kernel's does."""
     lines = iter(text.split("\n"))
     for line in lines:
-        if line.endswith("={") and " = " in line:
-            for more in lines:
-                line += more
-                if more.startswith("}") and not more.endswith("={"):
-                    break
+        if line.endswith(("{", "[")) and " = " in line and _INSTRUCTION.match(line):
+            depth = _opened(line)
+            while depth > 0 and (more := next(lines, None)) is not None:
+                line, depth = line + more, depth + _opened(more)
         yield line
+
+
+def _opened(text: str) -> int:
+    bare = _STRING.sub("", text)
+    return bare.count("{") - bare.count("}")
 
 
 def _add_instruction(match: re.Match[str], line: str, computation: Computation, known: dict[str, Instruction]) -> None:
