@@ -113,7 +113,7 @@ class Hardware(Table):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._fill(name=_known(self.name) or self.name or self.like or "custom", like=_known(self.name))
+        self._fill(name=self.like or "custom", like=_known(self.name))
         if self.like:
             platform = "tpu" if self.like in _PODS else "gpu"
             self._fill(platform=platform, **dict(zip(_FIGURES, _CHIPS[self.like], strict=True)))

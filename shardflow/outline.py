@@ -112,6 +112,9 @@ class Outline:
             self.vars[link.target]: self.vars[link.source] for step in self.steps if step.is_call for link in step.links
         }
 
+    def step_at(self, tag: int | None) -> Step | None:
+        return None if tag is None else self.steps[tag]
+
     def source_of(self, step: Step | None) -> Source:
         """The innermost line of the user's that an equation comes from, or else the function's `def`."""
         stack = () if step is None else self.stacks[step.stack]

@@ -18,6 +18,7 @@ from shardflow.model.versions import opened
 from shardflow.render import text
 from shardflow.render.folding import diagram_of
 from shardflow.render.views import View
+from shardflow.render.web import scrolling
 
 if TYPE_CHECKING:
     import networkx
@@ -74,8 +75,7 @@ class Report(Facts):
         from shardflow.render.picture import drawn
 
         svg = "<svg" + drawn(self, View(), "svg")[1].decode().partition("<svg")[2]
-        pane = f'<div style="max-height:80vh;overflow:auto"><div style="width:max-content">{svg}</div></div>'
-        return {"text/plain": str(self), "text/html": pane, "image/svg+xml": svg}
+        return {"text/plain": str(self), "text/html": scrolling(svg), "image/svg+xml": svg}
 
     def __str__(self) -> str:
         return self.to_text()

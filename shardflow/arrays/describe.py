@@ -18,7 +18,7 @@ from shardflow.arrays.reading import Found, arrays_in
 from shardflow.arrays.traced import shown
 from shardflow.errors import ShardflowError
 from shardflow.model.values import Value
-from shardflow.model.words import counted
+from shardflow.model.words import counted, dims_text
 from shardflow.render.summary import Table
 
 
@@ -90,9 +90,7 @@ def _fields(placement: Placement) -> Iterator[Field]:
 
 
 def _shape_text(shape: Sequence[int], names: Sequence[str | None]) -> str:
-    if not any(names):
-        return str(tuple(shape))
-    return f"({', '.join(f'{name}={size}' if name else str(size) for name, size in zip(names, shape, strict=True))})"
+    return f"({dims_text(shape, names, ', ')})" if any(names) else str(tuple(shape))
 
 
 def _slices(placement: Placement) -> Iterator[Field]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from shardflow.render import colours
 from shardflow.render.colours import Swatch
 from shardflow.render.summary import Table
 from shardflow.render.text import plain, table_lines
+from shardflow.render.web import escaped, scrolling
 
 MONOSPACE = "ui-monospace,Menlo,Consolas,'DejaVu Sans Mono',monospace"
 
@@ -43,12 +43,8 @@ class Display:
         return self._lines
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
-        pane = f'<div style="max-height:80vh;overflow:auto"><div style="width:max-content">{self._markup}</div></div>'
+        pane = scrolling(self._markup)
         return {"text/plain": repr(self), "text/html": pane, **({"image/svg+xml": self._svg} if self._svg else {})}
-
-
-def escaped(text: str) -> str:
-    return html.escape(printable(text))
 
 
 def styled(phrase: Phrase) -> Text:
@@ -85,8 +81,7 @@ def panel(title: str, fields: Sequence[Field]) -> Display:
 
 def table(contents: Table, notes: Sequence[str] = ()) -> Display:
     """With no rows, only the title and the notes are shown."""
-    contents = Table(printable(contents.title), contents.columns, contents.rows, contents.numeric)
-    lines = table_lines(contents) if contents.rows else [Text(contents.title)]
+    lines = table_lines(contents) if contents.rows else [Text(printable(contents.title))]
 
     def row(cells: Sequence[str], *, muted: bool = False) -> str:
         pairs = zip(contents.columns, cells, strict=True)

@@ -8,9 +8,10 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from shardflow.arrays.chart import GAP, Band, Chart, Panel
-from shardflow.arrays.display import MONOSPACE, Chip, Display, Phrase, escaped, field_lines, styled
+from shardflow.arrays.display import MONOSPACE, Chip, Display, Phrase, field_lines, styled
 from shardflow.model.words import printable
 from shardflow.render import colours
+from shardflow.render.web import escaped
 
 _LETTER, _LINE, _MARGIN = 7.8, 20, 14
 _BLOCK_WIDTH, _BLOCK_HEIGHT, _LEAST_HEIGHT = 64, 36, 20

@@ -10,7 +10,7 @@ from shardflow.arrays.display import Chip, Phrase
 from shardflow.arrays.placement import Placement
 from shardflow.model.mesh import Axes, Mesh, format_spec
 from shardflow.model.sizes import format_bytes
-from shardflow.model.words import axes_text, counted
+from shardflow.model.words import axes_text, counted, shown_axes
 from shardflow.render.colours import swatch_of
 
 _LISTED = 4
@@ -54,8 +54,7 @@ def unstyled(phrase: Phrase) -> str:
 
 
 def mesh_phrase(mesh: Mesh) -> Phrase:
-    """Axes of size 1 shard nothing, and large codebases have a dozen."""
-    axes = [name for name, size in mesh.items() if size > 1] or list(mesh)
+    axes = shown_axes(mesh)
     parts = [part for name in axes for part in (" × ", Chip(name, swatch_of(name, mesh)), f"={mesh[name]}")]
     return [*parts[1:], f" ({counted(math.prod(mesh.values()), 'device')})"]
 

@@ -12,7 +12,7 @@ from shardflow.errors import ShardflowError, did_you_mean
 from shardflow.model import words
 from shardflow.model.facts import Facts
 from shardflow.model.sizes import format_bytes
-from shardflow.model.traffic import Yardstick, duration, is_timed, traffic
+from shardflow.model.traffic import Yardstick, time_taken, traffic
 from shardflow.model.values import Collective, Equation, Source, Value
 
 _SHOWN = 6
@@ -108,7 +108,7 @@ def about_move(inquiry: Inquiry, move: Move) -> Iterator[str]:
 
 
 def _cost_text(collectives: Sequence[Collective]) -> str:
-    time = f" in {words.time_text(sum(map(duration, collectives)))}" if is_timed(collectives) else ""
+    time = "" if (seconds := time_taken(collectives)) is None else f" in {words.time_text(seconds)}"
     return f", {format_bytes(sum(map(traffic, collectives)))} of traffic{time}"
 
 

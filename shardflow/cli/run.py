@@ -40,6 +40,7 @@ def command(
 ) -> None:
     """Run an unedited script until it calls a jitted function, and analyse that call."""
     project = Project.find(config)
+    # Any Python file stands for the script, which may be `-m module`: only the defaults for such a target are wanted.
     request = project.request("script.py", options.Overrides(mesh, devices, hardware, compiler))
     script = (
         script[1:]

@@ -45,7 +45,7 @@ def command(
     with opened(request) as found, terminal.logging_progress():
         from shardflow.splits.trying import sweep_over
 
-        result = sweep_over(found, target, meshes, devices, chip, request.compiler)
+        result = sweep_over(found, target, meshes, chip, request.compiler)
     if form is Format.json:
         terminal.write(json.dumps(result.to_dict(), indent=2) + "\n")
     else:

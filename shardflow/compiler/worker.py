@@ -2,7 +2,7 @@
 
 It reads one line of settings from stdin, and compiles the module in its folder until the parent, having seen the
 partitioner's dumps, kills it. If the parent goes first, the worker removes the folder and ends. Given the path of
-libtpu, it compiles to the end for a slice of TPUs instead, and writes the module and its memory to files.
+libtpu, it compiles to the end for a slice of TPUs instead, with JAX imported too, and writes the result to a file.
 
 `custom_partitioning` has the partitioner call the user's Python. The worker writes each such call to stdout as a line
 of JSON, and the parent, which has that Python, answers on stdin.

@@ -12,7 +12,7 @@ from shardflow.cost.layout import lay_out
 from shardflow.cost.links import seconds_of
 from shardflow.hardware import Hardware
 from shardflow.model import words
-from shardflow.model.facts import Facts
+from shardflow.model.facts import Facts, phase_of
 from shardflow.model.traffic import duration, runs
 from shardflow.model.values import COLLECTIVE_KINDS, Collective, Time
 
@@ -46,7 +46,7 @@ def _time(facts: Facts, hardware: Hardware, layout: dict[str, str]) -> Time:
     for each in facts.collectives:
         if each.seconds:
             by_axis[words.axes_text(each.axes)] += duration(each)
-            by_phase["forward" if each.equation is None else facts.equations[each.equation].phase] += duration(each)
+            by_phase[phase_of(facts, each)] += duration(each)
     communication = float(sum(by_axis.values()))
     compute = memory = step = None
     more_work, more_traffic = list(_uncounted_work(facts)), list(_uncounted_traffic(facts, hardware))

@@ -21,6 +21,11 @@ def closing(text: str, start: int) -> int:
     raise ValueError(f"a bracket is never closed in `{text[start : start + 60]}`")
 
 
+def left_open(text: str) -> int:
+    """How many more brackets it opens than it closes."""
+    return sum((token in "([{") - (token in ")]}") for token in _TOKEN.findall(text))
+
+
 def items(text: str) -> list[str]:
     """The comma-separated items of a bracketed list, such as `{a, {b, c}}`."""
     text = _COMMENT.sub("", text.strip()[1:-1])

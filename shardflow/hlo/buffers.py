@@ -15,6 +15,7 @@ from typing import NamedTuple
 from shardflow.hlo.brackets import items
 from shardflow.hlo.collectives import OPCODES
 from shardflow.hlo.kernels import MARKERS, target_of
+from shardflow.hlo.loops import slot_of
 from shardflow.hlo.module import Computation, Instruction, Module
 from shardflow.hlo.shapes import Array, arrays_in, bytes_in
 
@@ -91,14 +92,7 @@ def carried_slots(loop: Instruction, module: Module) -> list[bool]:
     assert root is not None
     if root.opcode != "tuple":
         return [True] * len(loop.arrays)
-    return [not _is_element(result, index) for index, result in enumerate(root.operands) for _ in result.arrays]
-
-
-def _is_element(result: Instruction, index: int) -> bool:
-    while result.opcode == "copy":
-        result = result.operands[0]
-    is_state = result.opcode == "get-tuple-element" and result.operands[0].opcode == "parameter"
-    return is_state and result.attribute("index") == str(index)
+    return [slot_of(result) != index for index, result in enumerate(root.operands) for _ in result.arrays]
 
 
 @functools.lru_cache(maxsize=256)

@@ -59,14 +59,13 @@ def lighter_branches(module: Module, flops: Mapping[Instruction, int | None], co
 
     @functools.cache
     def work(computation: Computation) -> int:
-        total = 0
+        total, runs = 0, counts.of(computation)
         for each in computation.instructions:
             inner = module.callees(each) if each.opcode in ("call", "conditional", "while") else []
             if each.opcode == "conditional":
                 heaviest = max(inner, key=work)
                 lighter.update(branch for branch in inner if branch is not heaviest)
                 inner = [heaviest]
-            runs = counts.of(computation)
             total += (flops.get(each) or 0) * (1 if runs is None else runs) + sum(map(work, inner))
         return total
 

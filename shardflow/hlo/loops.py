@@ -42,19 +42,19 @@ def counted_trips(loop: Instruction, module: Module) -> int | None:
     test = _uncopied(test)
     if test.opcode != "compare" or test.attribute("direction") != "LT":
         return None
-    slot = _slot(test.operands[0])
+    slot = slot_of(test.operands[0])
     initial, result = _uncopied(loop.operands[0]), _uncopied(result)
     if slot is None or initial.opcode != "tuple" or result.opcode != "tuple":
         return None
     advance = _uncopied(result.operands[slot])
-    if advance.opcode != "add" or _slot(advance.operands[0]) != slot:
+    if advance.opcode != "add" or slot_of(advance.operands[0]) != slot:
         return None
 
     def constant(instruction: Instruction) -> int | None:
         """An optimised loop may be handed its limit and its step as a part of its state."""
-        held = _slot(instruction)
+        held = slot_of(instruction)
         return _integer(
-            initial.operands[held] if held is not None and _slot(result.operands[held]) == held else instruction
+            initial.operands[held] if held is not None and slot_of(result.operands[held]) == held else instruction
         )
 
     start, limit, step = _integer(initial.operands[slot]), constant(test.operands[1]), constant(advance.operands[1])
@@ -69,7 +69,7 @@ def _uncopied(instruction: Instruction) -> Instruction:
     return instruction
 
 
-def _slot(instruction: Instruction) -> int | None:
+def slot_of(instruction: Instruction) -> int | None:
     """Which element of the loop's state this is."""
     instruction = _uncopied(instruction)
     if instruction.opcode == "get-tuple-element" and instruction.operands[0].opcode == "parameter":

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from shardflow.errors import ShardflowError
-from shardflow.hlo.brackets import closing, items
+from shardflow.hlo.brackets import closing, items, left_open
 from shardflow.hlo.shapes import Array, arrays_in
 
 TAG = "sf~"
@@ -15,7 +15,6 @@ TAG = "sf~"
 
 _HEADER = re.compile(r"(ENTRY )?%?([^\s(]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s*(ROOT )?%?(\S+) = (\(.*?\)|\S+) ([a-z][\w-]*)\(")
-_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _OPERAND = re.compile(r"%([^\s,)]+)")
 _LAST_TAG = re.compile(rf'op_name="[^"]*{TAG}(\d+)')
 _CALLEE_ATTRIBUTES = {
@@ -138,15 +137,10 @@ def _logical_lines(text: str) -> Iterator[str]:
     lines = iter(text.split("\n"))
     for line in lines:
         if line.endswith(("{", "[")) and " = " in line and _INSTRUCTION.match(line):
-            depth = _opened(line)
+            depth = left_open(line)
             while depth > 0 and (more := next(lines, None)) is not None:
-                line, depth = line + more, depth + _opened(more)
+                line, depth = line + more, depth + left_open(more)
         yield line
-
-
-def _opened(text: str) -> int:
-    bare = _STRING.sub("", text)
-    return bare.count("{") - bare.count("}")
 
 
 def _add_instruction(match: re.Match[str], line: str, computation: Computation, known: dict[str, Instruction]) -> None:

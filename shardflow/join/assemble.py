@@ -107,7 +107,7 @@ def _join(outline: Outline, mesh: Mesh, boundary: Boundary, dumps: Dumps) -> _Jo
         each.transfer.instruction: collective_of(each, moved.get(i), counts, outline, specs)
         for i, each in enumerate(placed)
     }
-    gaps = [Gap(reason, tag, outline.source_of(None if tag is None else outline.steps[tag])) for tag, reason in calls]
+    gaps = [Gap(reason, tag, outline.source_of(outline.step_at(tag))) for tag, reason in calls]
     return _Joined(specs, evidence, after, counts, collectives, reshards, gaps)
 
 

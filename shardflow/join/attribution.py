@@ -45,7 +45,7 @@ class Attribution:
 
     def place(self, transfer: Transfer) -> Placed:
         instruction = transfer.instruction
-        tagged = self._step(instruction.tag)
+        tagged = self.outline.step_at(instruction.tag)
         route = route_of(instruction, casts=tagged is not None and len(tagged.inputs) > 1)
         by_producer = 'is_spmd_generated="true"' in instruction.text
         placed = Placed(transfer, route, tagged)
@@ -67,9 +67,6 @@ class Attribution:
         elif not by_producer and any(each.user and each.user.tag == tagged.id for each in route.exits):
             placed.sharers = [reader for reader in readers if reader is not tagged]
         return placed
-
-    def _step(self, tag: int | None) -> Step | None:
-        return None if tag is None else self.outline.steps[tag]
 
     def _is_written(self, transfer: Transfer, step: Step) -> bool:
         """A user's collective runs over manual axes. One with the same tag over others is the partitioner's."""
@@ -113,7 +110,11 @@ class Attribution:
         finished = {self.specs.stored(var, self.specs.of(var)) for var in made}
         if None in finished:
             return False
-        own = [each for each in route.upstream if each.tag is None or self._are_twins(self._step(each.tag), tagged)]
+        own = [
+            each
+            for each in route.upstream
+            if each.tag is None or self._are_twins(self.outline.step_at(each.tag), tagged)
+        ]
         if finished.isdisjoint(arrays_of(own)):
             return True
         if finished.isdisjoint(arrays_of(route.downstream)):
@@ -163,7 +164,7 @@ class Attribution:
         source = next((each for each in chain if each.tag not in (step.id, None)), chain[-1])
         on_result = source.tag == step.id and source.opcode != "parameter" and step is placed.step
         before = arrays_of(route.upstream)
-        maker, argument = self._step(source.tag), self._arguments.get(chain[-1])
+        maker, argument = self.outline.step_at(source.tag), self._arguments.get(chain[-1])
 
         def score(edge: Edge) -> tuple[bool, int]:
             lineage = self._lineage(edge.var)

@@ -15,7 +15,7 @@ from shardflow.outline import Outline, Var, id_of
 
 def run_counts(module: Module, outline: Outline) -> RunCounts:
     def trips(loop: Instruction) -> int | None:
-        step = None if loop.tag is None else outline.steps[loop.tag]
+        step = outline.step_at(loop.tag)
         if step and step.primitive == "while":
             return None
         counted = counted_trips(loop, module)

@@ -50,7 +50,7 @@ def collectives_in(
             **measures_of(transfer, counts),
             implicit=like is None or like.implicit,
             equation=equation,
-            source=outline.source_of(None if equation is None else outline.steps[equation]),
+            source=outline.source_of(outline.step_at(equation)),
             value=like.value if like else None,
             stands_for=originals,
         )

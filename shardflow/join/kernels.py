@@ -13,7 +13,7 @@ def kernels_of(module: Module, counts: RunCounts, outline: Outline) -> tuple[Ker
     found, kernels = [], dict(kernels_in(module))
     skipped = lighter_branches(module, kernels, counts)
     for instruction, flops in kernels.items():
-        step = None if instruction.tag is None else outline.steps[instruction.tag]
+        step = outline.step_at(instruction.tag)
         name = (step.label or step.primitive) if step else target_of(instruction) or instruction.opcode
         count = 0 if instruction.computation in skipped else counts.of(instruction.computation)
         found.append(Kernel(name, flops, bytes_moved(instruction), count, instruction.tag, outline.source_of(step)))

@@ -13,7 +13,7 @@ from shardflow.hlo.module import Instruction, Module
 from shardflow.hlo.shapes import Array
 from shardflow.join.evidence import Boundary
 from shardflow.join.specs import Specs
-from shardflow.model.sizes import bytes_of, local_bytes
+from shardflow.model.sizes import local_bytes
 from shardflow.model.values import Collective, Held, Memory, Port, Role
 from shardflow.model.words import pattern_of, starred
 from shardflow.outline import Outline, Step, Var, id_of
@@ -102,15 +102,15 @@ class MemoryReader:
         return self._record(port.path, role, array, port.id, maker)
 
     def _record(self, name: str, role: Role, array: Array, value: int | None, step: Step | None) -> Held:
-        size = bytes_of(array.shape, array.dtype)
-        return Held(name, role, array.shape, array.dtype, size, 1, value, id_of(step), self._outline.source_of(step))
+        source = self._outline.source_of(step)
+        return Held(name, role, array.shape, array.dtype, array.bytes, 1, value, id_of(step), source)
 
     def _held(self, buffer: Buffer, port: Port | None) -> Held:
         instruction, array, role = buffer.instruction, buffer.array, _ROLES.get(buffer.instruction.opcode)
         if port is not None:
             return self._at_boundary(port, "argument", array)
         if collective := self._collectives.get(instruction):
-            step = None if collective.equation is None else self._outline.steps[collective.equation]
+            step = self._outline.step_at(collective.equation)
             return self._record("", "communicated", array, collective.value, step)
         if instruction.opcode == "while":
             instruction = self._result_of_body(instruction, buffer.slot)

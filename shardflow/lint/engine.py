@@ -12,7 +12,7 @@ from shardflow.model.facts import Facts
 from shardflow.model.mesh import overlap
 from shardflow.model.sizes import format_bytes, format_seconds
 from shardflow.model.successors import successors
-from shardflow.model.traffic import duration, is_timed, traffic
+from shardflow.model.traffic import time_taken, traffic
 from shardflow.model.values import SEVERITIES, Finding, Related
 from shardflow.model.words import counted
 
@@ -55,19 +55,22 @@ def _costed(finding: Finding, subject: Subject) -> Finding:
         return finding
     indices, notes, severity = successors(subject.reported, finding.collectives), finding.notes, finding.severity
     collectives = [subject.reported.collectives[index] for index in indices]
-    sent, planned = (
-        sum(map(traffic, collectives)),
-        sum(traffic(subject.facts.collectives[i]) for i in finding.collectives),
-    )
-    seconds = sum(map(duration, collectives)) if subject.reported.time and is_timed(collectives) else None
-    axes = [axis for index in finding.collectives for axis in subject.facts.collectives[index].axes]
-    # One that stands for none of the partitioner's may have been missed, and be this finding's after all.
-    strays = (each for each in subject.reported.collectives if subject.reported.partitioned and not each.stands_for)
-    if 2 * (sent + sum(traffic(each) for each in strays if overlap(each.axes, axes, subject.mesh))) <= planned > 0:
+    seconds = time_taken(collectives) if subject.reported.time else None
+    sent = sum(map(traffic, collectives))
+    if subject.reported.partitioned and _is_halved(finding, sent, subject):
         notes, severity = (*notes, f"the TPU compiler cuts its traffic to {format_bytes(sent)}"), "info"
     if seconds:
         notes = (*notes, f"it takes about {format_seconds(seconds)} of each call on {subject.facts.hardware}")
     return dataclasses.replace(finding, severity=severity, notes=notes, collectives=indices, seconds=seconds)
+
+
+def _is_halved(finding: Finding, sent: int, subject: Subject) -> bool:
+    """A collective that stands for none of the partitioner's may have been missed, and be this finding's after all."""
+    planned = [subject.facts.collectives[index] for index in finding.collectives]
+    axes = [axis for each in planned for axis in each.axes]
+    strays = (each for each in subject.reported.collectives if not each.stands_for)
+    most = sent + sum(traffic(each) for each in strays if overlap(each.axes, axes, subject.mesh))
+    return 2 * most <= sum(map(traffic, planned)) > 0
 
 
 def _merged(rule: Rule, drafts: list[Draft], facts: Facts) -> Finding:

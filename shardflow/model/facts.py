@@ -21,6 +21,7 @@ from shardflow.model.values import (
     Kernel,
     Memory,
     Partitioned,
+    Phase,
     Port,
     Reshard,
     Source,
@@ -78,3 +79,7 @@ def ancestors(facts: Facts, equation: Equation) -> Iterator[Equation]:
     while equation.parent is not None:
         equation = facts.equations[equation.parent]
         yield equation
+
+
+def phase_of(facts: Facts, collective: Collective) -> Phase:
+    return "forward" if collective.equation is None else facts.equations[collective.equation].phase

@@ -41,6 +41,11 @@ def is_timed(collectives: Iterable[Collective]) -> bool:
     return all(each.seconds is not None for each in collectives)
 
 
+def time_taken(collectives: Sequence[Collective]) -> float | None:
+    """Their seconds in one call, if those of each are known."""
+    return sum(map(duration, collectives)) if is_timed(collectives) else None
+
+
 class Yardstick:
     """What to rank a program's collectives by: time where that of each is known, and else traffic."""
 
@@ -79,7 +84,7 @@ def totals(collectives: Sequence[Collective]) -> list[Total]:
             instructions=len(group),
             runs=sum(map(runs, group)),
             traffic=sum(map(traffic, group)),
-            seconds=sum(map(duration, group)) if is_timed(group) else None,
+            seconds=time_taken(group),
             open_ended=any(each.count is None for each in group),
         )
         for (kind, axes), group in groups.items()

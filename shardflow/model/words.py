@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from shardflow.model.facts import Facts
-from shardflow.model.mesh import Axes, format_spec
+from shardflow.model.mesh import Axes, Mesh, format_spec
 from shardflow.model.sizes import format_bytes, format_seconds, short_dtype
 from shardflow.model.values import Collective, Equation, Held, Reshard, Value
 
@@ -43,9 +43,12 @@ def axes_text(axes: Axes) -> str:
     return ",".join(axes) or "-"
 
 
+def dims_text(shape: Sequence[int], names: Sequence[str | None], separator: str = ",") -> str:
+    return separator.join(f"{name}={size}" if name else str(size) for name, size in zip(names, shape, strict=True))
+
+
 def type_text(value: Value) -> str:
-    dims = (f"{name}={size}" if name else str(size) for name, size in zip(value.names, value.shape, strict=True))
-    return f"{short_dtype(value.dtype)}[{','.join(dims)}]"
+    return f"{short_dtype(value.dtype)}[{dims_text(value.shape, value.names)}]"
 
 
 def names_text(value: Value) -> str:
@@ -90,8 +93,8 @@ def held_text(held: Held, facts: Facts) -> str:
     """The type of one shard. A scan's stack has one dimension more than its value."""
     names = () if held.value is None else facts.values[held.value].names
     names = (*[None] * (len(held.local_shape) - len(names)), *names)
-    dims = (f"{name}={size}" if name else str(size) for name, size in zip(names, held.local_shape, strict=False))
-    return f"{short_dtype(held.dtype)}[{','.join(dims)}]" + (f" ×{held.count:,}" if held.count > 1 else "")
+    dims = dims_text(held.local_shape, names[: len(held.local_shape)])
+    return f"{short_dtype(held.dtype)}[{dims}]" + (f" ×{held.count:,}" if held.count > 1 else "")
 
 
 def collective_text(collective: Collective) -> str:
@@ -119,8 +122,15 @@ def equation_text(equation: Equation) -> str:
     return f"{equation.primitive} {equation.label}" if equation.label else equation.primitive
 
 
-def mesh_text(facts: Facts) -> str:
+def shown_axes(mesh: Mesh) -> Mesh:
     """Axes of size 1 shard nothing, and large codebases have a dozen."""
-    axes = {name: size for name, size in facts.mesh.items() if size > 1} or facts.mesh
-    sizes = " × ".join(f"{name}={size}" for name, size in axes.items())
+    return {name: size for name, size in mesh.items() if size > 1} or mesh
+
+
+def mesh_text(facts: Facts) -> str:
+    sizes = " × ".join(f"{name}={size}" for name, size in shown_axes(facts.mesh).items())
     return f"{sizes} ({counted(math.prod(facts.mesh.values()), 'device')})"
+
+
+def compiler_text(compiler: str | None) -> str:
+    return f"{'TPU' if compiler == 'tpu' else compiler or 'unknown'} compiler"

@@ -16,7 +16,6 @@ _TOTALS_SHOWN = 8
 _COSTLIEST_SHOWN = 8
 _GAPS_SHOWN = _FINDINGS_SHOWN = 3
 _HELD_SHOWN = 5
-_COMPILERS = {"portable": "portable compiler", "tpu": "TPU compiler", None: "unknown compiler"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,8 @@ def summarize(facts: Facts, *, equations: bool = False) -> Summary:
         tables.append(Table("Findings", ("rule", "line", "message"), shown, hidden=len(rows) - len(shown)))
     if equations:
         tables += [_ports(facts), _equations(facts)]
-    made_by = f"JAX {facts.jax}, {_COMPILERS[facts.compiler]}" if facts.basis == "trace" else f"from {facts.basis} HLO"
+    compiler = words.compiler_text(facts.compiler)
+    made_by = f"JAX {facts.jax}, {compiler}" if facts.basis == "trace" else f"from {facts.basis} HLO"
     title = ", ".join(filter(None, (f"{facts.name} on {words.mesh_text(facts)}", facts.hardware, made_by)))
     return Summary(title, _headlines(facts), _warnings(facts), tables)
 

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from shardflow.causes.dataflow import Dataflow
 from shardflow.causes.roles import Roles
 from shardflow.model.facts import Facts
-from shardflow.model.traffic import duration, is_timed, traffic
+from shardflow.model.traffic import time_taken, traffic
 from shardflow.model.values import Annotation, Collective, Frame, Port, Value
 from shardflow.model.words import axes_text, pattern_of, starred
 from shardflow.snapshot.model import Cost, Layout, Snapshot
@@ -140,7 +140,7 @@ def _collectives(facts: Facts, keys: dict[str, str]) -> dict[str, Cost]:
         key: Cost(
             sum(map(traffic, group)),
             None if any(each.count is None for each in group) else sum(each.count or 0 for each in group),
-            float(f"{sum(map(duration, group)):.3g}") if is_timed(group) else None,
+            None if (seconds := time_taken(group)) is None else float(f"{seconds:.3g}"),
         )
         for key, group in sorted(groups.items())
     }

@@ -102,7 +102,7 @@ class Sweep:
 def lines_of(sweep: Sweep) -> list[Text]:
     title = (
         f"{sweep.target} on {words.counted(sweep.devices, 'device')}, {sweep.hardware} with "
-        f"{format_bytes(sweep.capacity)} each, {'TPU' if sweep.compiler == 'tpu' else sweep.compiler} compiler"
+        f"{format_bytes(sweep.capacity)} each, {words.compiler_text(sweep.compiler)}"
     )
     columns = ("rank", "mesh", "step", "compute", "communication", "bound by", "peak", "note")
     rows = [_cells(rank, row, sweep.capacity) for rank, row in enumerate(sweep.rows, 1)]

@@ -7,6 +7,7 @@ mesh is then partitioned by a worker of its own, and read by a thread, while the
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -62,27 +63,23 @@ def sweep(
     compiler = settings.compiler or own.compiler if compiler is None else as_compiler(compiler)
     with posing(chip), loaded(target) if isinstance(target, str) else contextlib.nullcontext(target) as found:
         name = target if isinstance(target, str) else getattr(getattr(found, "fn", found), "__name__", "the target")
-        return sweep_over(found, name, meshes, devices, chip, compiler)
+        return sweep_over(found, name, meshes, chip, compiler)
 
 
 def sweep_over(
-    found: Any,
-    name: str,
-    meshes: Sequence[dict[str, int]],
-    devices: int,
-    hardware: Hardware,
-    compiler: CompilerName | None,
+    found: Any, name: str, meshes: Sequence[dict[str, int]], hardware: Hardware, compiler: CompilerName | None
 ) -> Sweep:
+    devices, compiler = math.prod(meshes[0].values()), compiler or "portable"
     if compiler == "tpu":
         find_libtpu(hardware)
-    trial = _Trial(found, name, {"hardware": hardware, "compiler": compiler or "portable"})
+    trial = _Trial(found, name, {"hardware": hardware, "compiler": compiler})
     rows = {}
     with contextlib.closing(trial.rows(meshes)) as done:
         for row in done:
             rows[format_mesh(row.mesh)] = row
             progress.stage(f"Analysed {len(rows)} of {len(meshes)} meshes: {format_mesh(row.mesh)}")
     in_order = ranked([rows[format_mesh(mesh)] for mesh in meshes])
-    return Sweep(name, devices, hardware.name, compiler or "portable", hardware.memory, in_order, len(trial.shapes) < 2)
+    return Sweep(name, devices, hardware.name, compiler, hardware.memory, in_order, len(trial.shapes) < 2)
 
 
 class _Trial:

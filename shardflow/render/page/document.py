@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from importlib import resources
 
 from shardflow.model import words
-from shardflow.model.facts import Facts
+from shardflow.model.facts import Facts, phase_of
 from shardflow.model.mesh import Axes
 from shardflow.model.sizes import format_bytes, short_dtype
 from shardflow.model.traffic import Yardstick, duration, traffic
@@ -21,6 +21,7 @@ from shardflow.render import colours
 from shardflow.render.diagram import Diagram
 from shardflow.render.page.rows import Index, Line, Selection
 from shardflow.render.summary import summarize
+from shardflow.render.web import escaped
 
 
 def page_of(facts: Facts, diagram: Diagram, svg: str) -> str:
@@ -35,9 +36,9 @@ def page_of(facts: Facts, diagram: Diagram, svg: str) -> str:
         for part in ("fill", "stroke")
     )
     return string.Template(template).substitute(
-        title=_text(summary.title),
-        summary=f"<p>{_text(' · '.join(line.rstrip('.') for line in summary.lines))}</p>"
-        + "".join(f'<p class="warning">{_text(line)}</p>' for line in summary.warnings),
+        title=escaped(summary.title),
+        summary=f"<p>{escaped(' · '.join(line.rstrip('.') for line in summary.lines))}</p>"
+        + "".join(f'<p class="warning">{escaped(line)}</p>' for line in summary.warnings),
         findings="".join(page.findings()) or "<li>None.</li>",
         costs=("<th><button>traffic</button></th>" if page.yardstick.is_timed else "")
         + f'<th aria-sort="descending"><button>{"time" if page.yardstick.is_timed else "traffic"}</button></th>',
@@ -48,10 +49,6 @@ def page_of(facts: Facts, diagram: Diagram, svg: str) -> str:
         script=script,
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-
-
-def _text(text: object) -> str:
-    return html.escape(words.printable(str(text)))
 
 
 class _Page:
@@ -74,15 +71,15 @@ class _Page:
         for axis in axes:
             fill, ink = colours.swatch_of(axis, self.facts.mesh)
             kind = "explicit" if explicit else "inferred"
-            chips.append(f'<span class="axis {kind}" style="--fill:{fill};--text:{ink}">{_text(axis)}</span>')
+            chips.append(f'<span class="axis {kind}" style="--fill:{fill};--text:{ink}">{escaped(axis)}</span>')
         return " ".join(chips)
 
     def findings(self) -> Iterator[str]:
         for each in self.facts.findings:
             yield (
                 f'<li {self._choice(self.index.of_finding(each))}><button class="{each.severity}">'
-                f"{each.severity} {_text(each.rule)}</button> {_text(each.message)} "
-                f"<small>{_text(each.source)}</small></li>"
+                f"{each.severity} {escaped(each.rule)}</button> {escaped(each.message)} "
+                f"<small>{escaped(each.source)}</small></li>"
             )
 
     def collectives(self) -> Iterator[str]:
@@ -92,18 +89,19 @@ class _Page:
             seconds = sum(map(duration, group))
             time = f'<td data-number="{seconds}">{words.time_text(seconds, open_ended=open_ended)}</td>'
             yield (
-                f"<tr {self._choice(self.index.of_collectives(group))}><td><button>{_text(first.kind)}</button></td>"
+                f"<tr {self._choice(self.index.of_collectives(group))}><td><button>{escaped(first.kind)}</button></td>"
                 f"<td>{self._chips(first.axes)}</td>"
                 f'<td data-number="{first.bytes}">{format_bytes(first.bytes)}</td>'
                 f'<td data-number="{runs}">{words.runs_text(None if open_ended else runs)}</td>'
                 f'<td data-number="{sent}">{words.traffic_text(sent, open_ended=open_ended)}</td>'
-                f"{time * self.yardstick.is_timed}<td>{self.index.phase_of(first)}</td><td>{_text(first.source)}</td>"
-                f"<td>{_text(first.cause.text if first.cause else '')}</td></tr>"
+                f"{time * self.yardstick.is_timed}<td>{phase_of(self.facts, first)}</td>"
+                f"<td>{escaped(first.source)}</td>"
+                f"<td>{escaped(first.cause.text if first.cause else '')}</td></tr>"
             )
 
     def source(self) -> Iterator[str]:
         for file, sources in itertools.groupby(self.lines, key=lambda source: source.file):
-            yield f'<tbody><tr><th colspan="3" scope="rowgroup">{_text(file)}</th></tr>'
+            yield f'<tbody><tr><th colspan="3" scope="rowgroup">{escaped(file)}</th></tr>'
             last = None
             for source in sources:
                 yield self._line(source, self.lines[source], after_gap=last not in (None, source.line - 1))
@@ -111,20 +109,20 @@ class _Page:
             yield "</tbody>"
 
     def _line(self, source: Source, line: Line, *, after_gap: bool) -> str:
-        notes = [f'<b class="{each.severity}">{each.severity} {_text(each.rule)}</b>' for each in line.findings]
-        notes += [f'<b class="sent">{_text(text)}</b>' for text in words.collectives_text(line.collectives)]
+        notes = [f'<b class="{each.severity}">{each.severity} {escaped(each.rule)}</b>' for each in line.findings]
+        notes += [f'<b class="sent">{escaped(text)}</b>' for text in words.collectives_text(line.collectives)]
         notes += map(self._value, line.values)
         code = self.facts.code.get(str(source), "").expandtabs(4).rstrip()
         return (
             f'<tr id="{self.ids[source]}" class="{"gap" if after_gap else ""}"><td>{source.line}</td>'
-            f"<td><code>{_text(code)}</code></td><td>{''.join(f'<div>{note}</div>' for note in notes)}</td></tr>"
+            f"<td><code>{escaped(code)}</code></td><td>{''.join(f'<div>{note}</div>' for note in notes)}</td></tr>"
         )
 
     def _value(self, value: Value) -> str:
         explicit = value.origin == "explicit"
         dims = (
-            f"{_text(f'{name}=' if name else '')}{size} {self._chips(axes, explicit=explicit)}".rstrip()
+            f"{escaped(f'{name}=' if name else '')}{size} {self._chips(axes, explicit=explicit)}".rstrip()
             for name, size, axes in zip(value.names, value.shape, value.spec or itertools.repeat(()), strict=False)
         )
         unknown = " (sharding unknown)" if value.spec is None else ""
-        return f"{_text(short_dtype(value.dtype))}[{', '.join(dims)}]{unknown}"
+        return f"{escaped(short_dtype(value.dtype))}[{', '.join(dims)}]{unknown}"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from shardflow.causes.explain import about_move, results_of
 from shardflow.causes.inquiry import Inquiry
 from shardflow.model import words
-from shardflow.model.facts import Facts
+from shardflow.model.facts import Facts, phase_of
 from shardflow.model.values import Collective, Equation, Finding, Source, Value
 from shardflow.render.diagram import Diagram
 from shardflow.render.dot import node_names
@@ -58,11 +58,8 @@ class Index:
         found: dict[object, list[Collective]] = defaultdict(list)
         for each in self.facts.collectives:
             cause = re.sub(r"\d+", "", each.cause.text) if each.cause else ""
-            found[each.kind, each.axes, each.bytes, each.source, cause, self.phase_of(each)].append(each)
+            found[each.kind, each.axes, each.bytes, each.source, cause, phase_of(self.facts, each)].append(each)
         return list(found.values())
-
-    def phase_of(self, collective: Collective) -> str:
-        return "forward" if collective.equation is None else self.facts.equations[collective.equation].phase
 
     def of_collectives(self, group: list[Collective]) -> Selection:
         first, flow = group[0], self._inquiry.flow

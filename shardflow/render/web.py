@@ -1,0 +1,16 @@
+"""What the page and the displays in notebooks share."""
+
+from __future__ import annotations
+
+import html
+
+from shardflow.model.words import printable
+
+
+def escaped(text: object) -> str:
+    return html.escape(printable(str(text)))
+
+
+def scrolling(markup: str) -> str:
+    """At its own size, in a pane that scrolls."""
+    return f'<div style="max-height:80vh;overflow:auto"><div style="width:max-content">{markup}</div></div>'
